@@ -1,0 +1,65 @@
+"""The library's errors and warnings, and how a message is added to someone else's error."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Hashable
+
+
+class PlacementError(RuntimeError):
+    """Something cannot be placed as asked."""
+
+
+class DeviceUnavailableError(PlacementError):
+    """The device or backend that was asked for is not usable in this process."""
+
+
+class PlacementWarning(UserWarning):
+    """The program goes on, but not quite as it asked."""
+
+
+PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+
+_warned: dict[Hashable, object] = {}
+
+
+def warn_once(topic: Hashable, message: str) -> None:
+    """Warn once a process, whatever the filters say, pointing at the caller's own line."""
+    claim = object()
+    if _warned.setdefault(topic, claim) is not claim:
+        return
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PlacementWarning, stacklevel=level)
+
+
+def add_to_message(error: BaseException, text: str) -> None:
+    """Make `text` show with `error`, which keeps its type and identity."""
+    if len(error.args) == 1 and isinstance(error.args[0], str):
+        before = error.args
+        error.args = (f"{before[0]}\n{text}",)
+        if str(error) == error.args[0]:
+            return
+        error.args = before  # they are data, as a KeyError's key is
+    if sys.version_info >= (3, 11):
+        error.add_note(text)
+    else:
+        # Python 3.10 prints no notes, but it does print a cause.
+        note = PlacementError(text)
+        note.__cause__, note.__context__ = error.__cause__, error.__context__
+        error.__cause__ = note
+        vars(error).setdefault("__notes__", []).append(text)
+
+
+def first_cause(error: BaseException) -> str:
+    """Describe the error at the start of a chain: wrappers such as torch's hide the real one."""
+    seen = {id(error)}
+    while True:
+        earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+        if earlier is None or id(earlier) in seen:
+            return f"{type(error).__name__}: {error}".strip()
+        seen.add(id(earlier))
+        error = earlier

@@ -1,0 +1,126 @@
+"""Plain records and enums that the layers hand to each other. Imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import TYPE_CHECKING, Any, Literal
+
+from placement._dlpack import DLDeviceType
+
+if TYPE_CHECKING:
+    import torch
+
+
+class GPUVendor(IntEnum):
+    """Who made the chip. The numbers never change; new makers are appended."""
+
+    NVIDIA = 1
+    AMD = 2
+    MooreThreads = 3
+    MUSA = 3
+    MetaX = 4
+    Unknown = 6
+    Intel = 7
+    AWS = 8
+    Apple = 9
+    Google = 10
+    Huawei = 11
+    Cambricon = 12
+    Hygon = 13
+    Iluvatar = 14
+    THead = 15
+
+
+class KernelBackend(str, Enum):
+    """A way of writing a kernel."""
+
+    cuda = "cuda"
+    rocm = "rocm"
+    musa = "musa"
+    mps = "mps"
+    nki = "nki"
+    pallas = "pallas"
+    jax = "jax"
+    triton = "triton"
+    torch = "torch"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    """What a device is. A fact that its stack doesn't report nor its maker document is None."""
+
+    device: torch.device
+    index: int | None
+    name: str
+    vendor: GPUVendor
+    backend: str
+    kind: Literal["cpu", "gpu", "accelerator"]
+    arch: str | None = None
+    runtime_version: str | None = None
+    total_memory: int | None = None
+    integrated: bool | None = None
+    compute_units: int | None = None
+    warp_size: int | None = None
+    max_threads_per_block: int | None = None
+    max_block_dims: tuple[int, int, int] | None = None
+    max_grid_dims: tuple[int, int, int] | None = None
+    shared_memory_per_block: int | None = None
+    shared_memory_banks: int | None = None
+    kernel_backends: tuple[KernelBackend, ...] = (KernelBackend.torch,)
+    dlpack_device: tuple[DLDeviceType, int] | None = None
+    amp_dtype: torch.dtype | None = None
+    _dtypes: frozenset[torch.dtype] = field(default=frozenset(), repr=False)
+    _access_bytes: int | None = field(default=None, repr=False)
+
+    def supports(self, dtype: torch.dtype) -> bool:
+        """Whether the device is known to compute in `dtype`."""
+        import torch
+
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"supports() takes a dtype such as torch.float16, not {dtype!r}.")
+        return dtype in self._dtypes
+
+    def align_words(self, word_size: int) -> int | None:
+        """How many words of `word_size` bytes a row should be aligned to for coalesced access."""
+        from math import gcd
+
+        if isinstance(word_size, bool) or not isinstance(word_size, int) or word_size < 1:
+            raise ValueError(f"word_size is a positive number of bytes, not {word_size!r}.")
+        if self._access_bytes is None:
+            return None
+        return self._access_bytes // gcd(self._access_bytes, word_size)
+
+
+class Target:
+    """All that a move needs to know about a destination. Vendors fill it in."""
+
+    # Not a dataclass: generating its methods would be a tenth of the import time.
+    __slots__ = (
+        "async_is_safe",
+        "device",
+        "end_step",
+        "has_float64",
+        "is_capturing",
+        "is_host",
+        "packs",
+        "source_target",
+        "streams",
+        "trace_mover",
+    )
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_host = device.type == "cpu"
+        self.has_float64 = True
+        self.async_is_safe = False
+        self.packs = False
+        # Offers Stream, Event, stream and current_stream, as torch.cuda does.
+        self.streams: Any = None
+        self.is_capturing: Callable[[], bool] = lambda: False
+        self.end_step: Callable[[], None] = lambda: None
+        # For a compiled module that only its vendor can move: the call that moves it here.
+        self.trace_mover: Callable[[torch.nn.Module], Callable[[], None] | None] = lambda _: None
+        # Downloads are packed by the rules of the device that they come from.
+        self.source_target: Callable[[torch.device], Target | None] = lambda _: None

@@ -1,0 +1,51 @@
+"""What the stacks that live in `torch.cuda` share: NVIDIA's, AMD's and MetaX's."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+
+from placement._info import GPUVendor
+from placement.vendors.base import Vendor
+from placement.vendors.names import identify
+
+
+def torch_build() -> str:
+    """Which accelerator stack this torch was compiled for, or "cpu"."""
+    local = torch.__version__.partition("+")[2].lower()
+    if getattr(torch.version, "maca", None) or "metax" in local:
+        return "maca"
+    if torch.version.hip:
+        return "dtk" if "dtk" in local or local.startswith("das") else "hip"
+    if torch.version.cuda:
+        return "corex" if hasattr(torch, "corex") or "corex" in local else "cuda"
+    return "xpu" if getattr(torch.version, "xpu", None) else "cpu"
+
+
+def describe_torch() -> str:
+    stacks = {"cpu": "CPU-only", "hip": "ROCm", "maca": "MetaX"}
+    build = torch_build()
+    return f"torch {torch.__version__} is a {stacks.get(build, build.upper())} build"
+
+
+class CudaLikeVendor(Vendor):
+    device_type = "cuda"
+    distributed_backend = "nccl"
+    _kind = "gpu"
+    _builds: tuple[str, ...]
+
+    def probe(self) -> int | str:
+        """Safe before a fork wherever the management library answers; `is_available` is not."""
+        if not self._is_installed():
+            return describe_torch()
+        with warnings.catch_warnings():
+            # torch warns of a silent NVML on every machine without a card.
+            warnings.simplefilter("ignore")
+            return torch.cuda.device_count()
+
+    def _is_installed(self) -> bool:
+        return torch_build() in self._builds
+
+    def _maker(self, index: int) -> GPUVendor:
+        return identify(self._device_name(index), torch_build())

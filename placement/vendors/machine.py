@@ -1,0 +1,85 @@
+"""What the operating system shows without torch: PCI devices, device nodes and packages."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path("/")
+
+
+class Chip(NamedTuple):
+    """A PCI device."""
+
+    address: str
+    maker: int
+    model: int
+    device_class: int
+    driver: str | None
+
+    @property
+    def computes(self) -> bool:
+        """Whether it is a display controller, co-processor or processing accelerator."""
+        return self.device_class >> 16 in (0x03, 0x0B, 0x12)
+
+
+def pci_chips() -> list[Chip] | None:
+    """Every device on the PCI bus, or None where the bus cannot be read (anywhere but Linux)."""
+    try:
+        folders = sorted((ROOT / "sys/bus/pci/devices").iterdir())
+    except OSError:
+        return None
+    chips = []
+    for folder in folders:
+        try:
+            maker, model, device_class = (
+                int((folder / name).read_text(), 16) for name in ("vendor", "device", "class")
+            )
+            link = folder / "driver"
+            driver = link.readlink().name if link.is_symlink() else None
+        except (OSError, ValueError):
+            continue  # unplugged while we read, or hidden from this user
+        chips.append(Chip(folder.name, maker, model, device_class, driver))
+    return chips
+
+
+def device_nodes(pattern: str) -> list[Path]:
+    return sorted(ROOT.glob(pattern.lstrip("/")))
+
+
+def in_container() -> bool:
+    markers = (".dockerenv", "run/.containerenv", ".singularity.d")
+    return "KUBERNETES_SERVICE_HOST" in os.environ or any((ROOT / m).exists() for m in markers)
+
+
+def has_package(name: str) -> bool:
+    """Whether a package is there to import. Nothing is imported."""
+    top = name.partition(".")[0]
+    if top in sys.modules:
+        return sys.modules[top] is not None
+    spec = find_spec(top)
+    # A stray folder of that name (a checkout beside the script) passes for a namespace package.
+    return spec is not None and (spec.origin is not None or top != name)
+
+
+def package_version(distribution: str) -> str | None:
+    """The version in a package's metadata. Nothing is imported."""
+    from importlib import metadata
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def first_set(*variables: str) -> str:
+    """The one that counts, of environment variables that override each other."""
+    return next((name for name in variables if name in os.environ), variables[0])
+
+
+def same_release(version: str, other: str) -> bool:
+    """Whether two versions agree in their major and minor numbers."""
+    return version.split(".")[:2] == other.split(".")[:2]

@@ -1,0 +1,61 @@
+"""What the simulator registers as `torch.sim`: the calls that `torch.cuda` and its kin offer."""
+
+from __future__ import annotations
+
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+
+def make_device_module(name: str) -> ModuleType:
+    accelerator = torch.accelerator
+    module = ModuleType(f"torch.{name}")
+
+    def index_of(device: Any = None) -> int:
+        if device is not None and not isinstance(device, int):
+            device = torch.device(device).index
+        return accelerator.current_device_index() if device is None else int(device)
+
+    def mem_get_info(device: Any = None) -> tuple[int, int]:
+        free, total = torch.ops.placement_sim.memory(index_of(device))
+        return free, total
+
+    def get_device_properties(device: Any = None) -> SimpleNamespace:
+        return SimpleNamespace(name="Simulated", total_memory=mem_get_info(device)[1])
+
+    class device(accelerator.device_index):
+        def __init__(self, device: Any) -> None:
+            super().__init__(index_of(device))
+
+    vars(module).update(
+        is_available=lambda: module.device_count() > 0,
+        device_count=lambda: torch.ops.placement_sim.device_count(),
+        is_initialized=lambda: True,
+        _lazy_init=lambda: None,
+        _is_in_bad_fork=lambda: False,
+        current_device=accelerator.current_device_index,
+        set_device=accelerator.set_device_index,
+        device=device,
+        get_device_name=lambda device=None: get_device_properties(device).name,
+        get_device_properties=get_device_properties,
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
+        mem_get_info=mem_get_info,
+        memory_allocated=accelerator.memory_allocated,
+        memory_reserved=accelerator.memory_reserved,
+        max_memory_allocated=accelerator.max_memory_allocated,
+        reset_peak_memory_stats=accelerator.reset_peak_memory_stats,
+        empty_cache=lambda: None,
+        synchronize=accelerator.synchronize,
+        Stream=torch.Stream,
+        Event=torch.Event,
+        current_stream=accelerator.current_stream,
+        set_stream=accelerator.set_stream,
+        stream=lambda stream: stream,
+        # The devices draw from the CPU's generator, which torch seeds itself.
+        manual_seed=lambda seed: None,
+        manual_seed_all=lambda seed: None,
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+    )
+    return module

@@ -1,0 +1,82 @@
+"""Loads the simulator into torch. torch offers no way to take it out again."""
+
+from __future__ import annotations
+
+import re
+import threading
+
+import torch
+from torch.utils import backend_registration
+
+from placement._errors import PlacementError
+from placement.vendors.base import private_use_name
+
+_MAX_DEVICES = 16
+_DEFAULT_MEMORY = 16 * 2**30
+
+
+class _State:
+    name: str | None = None  # under which it is loaded
+    preferred = False  # whether managers choose it without being asked
+    operators: object = None  # registered for as long as this lives
+
+
+state = _State()
+_lock = threading.Lock()
+
+
+def install(
+    name: str, count: int = 2, memory: int | None = None, keep_parameters: bool = True
+) -> None:
+    """Load the simulator, or change the settings of the one that is loaded."""
+    if type(count) is not int or not 1 <= count <= _MAX_DEVICES:
+        raise ValueError(f"count is a number of devices from 1 to {_MAX_DEVICES}, not {count!r}.")
+    if memory is not None and (type(memory) is not int or not 0 < memory < 2**63):
+        raise ValueError(f"memory is each device's size in bytes, or None, not {memory!r}.")
+    with _lock:
+        if state.name is None or state.name != name:
+            _check_slot(name)
+            _load(name)
+        torch.ops.placement_sim.configure(count, memory or _DEFAULT_MEMORY, bool(keep_parameters))
+    # Autograd's device threads race with the interpreter's exit, and can abort the process.
+    torch.autograd.set_multithreading_enabled(False)
+
+
+def _check_slot(name: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 9):
+        raise PlacementError(
+            f"The simulator needs torch 2.9 or later, and this is torch {torch.__version__}. "
+            "Upgrade torch, or test on the `meta` device."
+        )
+    holder = private_use_name()
+    if holder != "privateuseone":
+        raise PlacementError(
+            f"The simulator cannot be {name!r}: torch has one slot for an outside backend, and "
+            f"{holder!r} has it. Use a new process; if a vendor's package takes the slot as torch "
+            "loads, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
+    well_formed = isinstance(name, str) and re.fullmatch(r"[a-z][a-z_]*", name)
+    if not well_formed or hasattr(torch, name) or name in ("gpu", "auto") or _is_device_type(name):
+        raise ValueError(
+            f"The simulator cannot be called {name!r}. Choose a lower-case word that torch "
+            "doesn't use, such as 'sim', 'musa' or 'neuron'."
+        )
+
+
+def _is_device_type(name: str) -> bool:
+    try:
+        torch.device(name)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _load(name: str) -> None:
+    from placement.vendors.simulated import build, device_module, operators
+
+    torch.ops.load_library(str(build.compiled_library()))
+    backend_registration.rename_privateuse1_backend(name)
+    torch._register_device_module(name, device_module.make_device_module(name))
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
+    state.operators = operators.register()
+    state.name = name
