@@ -1,0 +1,138 @@
+"""Reads, writes and copies objects underneath their own methods.
+
+Going round `__init__`, `__getattr__` and `__setattr__` is what lets one mechanism serve frozen
+dataclasses, attribute dictionaries and subclasses with constructors of their own.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from types import MappingProxyType, MethodType, SimpleNamespace
+from typing import Any
+
+from placement._move.shapes import MAPPINGS, SHAPES, DictValues, Shape
+
+# How a holder reaches a part.
+ITEM = 0
+ATTRIBUTE = 1
+SLOT = 2
+MANAGED = 3  # through torch's own tables, which a rebuild never writes to
+
+
+def attributes(holder: object) -> dict[str, Any]:
+    found: dict[str, Any] = object.__getattribute__(holder, "__dict__")
+    return found
+
+
+def items(holder: Any, shape: Shape) -> Iterable[tuple[Any, Any]]:
+    base = shape.container
+    found: Iterable[tuple[Any, Any]]
+    found = base.items(holder) if base in MAPPINGS else enumerate(base.__iter__(holder))
+    return found
+
+
+def field_names(holder: object) -> tuple[str, ...]:
+    """The names of a named tuple's items."""
+    cls = type(holder)
+    if not issubclass(cls, tuple):
+        return ()
+    return tuple(getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ()))
+
+
+def filled_slots(holder: object, shape: Shape) -> list[tuple[str, Any]]:
+    found = []
+    for name, member in shape.slots.items():
+        with suppress(AttributeError):
+            found.append((name, member.__get__(holder)))
+    return found
+
+
+def referent(reference: Any) -> object:
+    if type(reference) is MethodType:
+        return reference.__self__
+    return reference() if reference.__callback__ is None else None
+
+
+def write(holder: Any, how: int, key: Any, old: object, new: object) -> None:
+    if how == ATTRIBUTE:
+        attributes(holder)[key] = new
+        return
+    shape = SHAPES[type(holder)]
+    if how == SLOT:
+        shape.slots[key].__set__(holder, new)
+    elif shape.container is set:
+        set.discard(holder, old)
+        set.add(holder, new)
+    else:
+        shape.container.__setitem__(holder, key, new)
+
+
+def shallow_copy(original: Any) -> Any:
+    cls = type(original)
+    shape = SHAPES[cls]
+    base = shape.container
+    if base is None:
+        try:
+            clone = (SimpleNamespace if issubclass(cls, SimpleNamespace) else object).__new__(cls)
+        except TypeError:  # it has state in C, which only its own protocol can copy
+            return _copied_by_protocol(original)
+    elif shape.is_immutable:
+        return with_items(original, {})
+    else:
+        clone = base.__new__(cls)
+        if base in MAPPINGS:
+            for key, value in base.items(original):
+                base.__setitem__(clone, key, value)
+        elif base is deque:
+            deque.__init__(clone, deque.__iter__(original), original.maxlen)
+        else:
+            base.__init__(clone, base.__iter__(original))
+    return _with_state_of(original, clone, shape)
+
+
+def with_items(original: Any, new: dict[int, Any]) -> Any:
+    """Make an immutable object again, with the replacements in `new` for what it holds."""
+    cls = type(original)
+    if cls is weakref.ref:
+        return weakref.ref(new[id(original())])
+    if cls is MethodType:
+        return MethodType(original.__func__, new[id(original.__self__)])
+    shape = SHAPES[cls]
+    pairs = [(key, new.get(id(value), value)) for key, value in items(original, shape)]
+    if cls is MappingProxyType:
+        return MappingProxyType(dict(pairs))
+    values = [value for _, value in pairs]
+    if shape.container is DictValues:
+        return dict(pairs).values()
+    try:
+        clone = shape.container.__new__(cls, values)
+    except TypeError:  # a struct sequence, such as the result of torch.max
+        return cls(values)
+    return _with_state_of(original, clone, shape)
+
+
+def _with_state_of(original: Any, clone: Any, shape: Shape) -> Any:
+    if shape.has_dict:
+        if attributes(original) is original:  # `self.__dict__ = self`
+            object.__setattr__(clone, "__dict__", clone)
+        else:
+            attributes(clone).update(attributes(original))
+    for name, value in filled_slots(original, shape) if shape.slots else ():
+        # Such slots extend `__dict__` (pydantic's extra fields), so a copy needs its own.
+        is_bookkeeping = name.endswith("__") and type(value) in (dict, set)
+        shape.slots[name].__set__(clone, value.copy() if is_bookkeeping else value)
+    return clone
+
+
+def _copied_by_protocol(original: Any) -> Any:
+    clone = copy.copy(original)
+    if clone is original:
+        raise TypeError(
+            f"A {type(original).__name__} cannot be copied, so its tensors cannot be moved "
+            "without changing it. Name it in skip_keys=, or move its tensors yourself."
+        )
+    return clone

@@ -1,0 +1,97 @@
+"""The last step of a move: copy whatever holds something new, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from placement._move import access
+from placement._move.access import ATTRIBUTE, ITEM, MANAGED
+from placement._move.collect import Walk
+from placement._move.shapes import BACK_REFERENCE, SHAPES
+
+_Change = tuple[int, Any, Any]  # how, key, the part that is replaced
+
+
+class Edit(NamedTuple):
+    """A write to something that moves in place. The caller makes it, so that it can undo it."""
+
+    holder: Any
+    how: int
+    key: Any
+    old: Any
+    new: Any
+
+
+def rebuild(
+    walk: Walk, replacements: dict[int, Any], notes: Sequence[tuple[Any, str, Any]] = ()
+) -> tuple[Any, list[Edit]]:
+    """Return the root with `replacements` in it, and the attributes in `notes` set."""
+    new = dict(replacements)
+    changes = _changes(walk, new, [id(holder) for holder, _, _ in notes])
+    # Copied before any is filled in, so that a cycle has something to point back to.
+    for key in changes:
+        if key not in walk.in_place and not _is_immutable(walk.objects[key]):
+            new[key] = access.shallow_copy(walk.objects[key])
+
+    edits = []
+    for key in _deepest_first(walk, changes):
+        holder = walk.objects[key]
+        is_immutable = _make_if_immutable(holder, changes, new)
+        for how, name, old in changes[key]:
+            if is_immutable and how == ITEM:
+                continue
+            if id(old) not in new:
+                _make_if_immutable(old, changes, new)
+            if key in walk.in_place:
+                edits.append(Edit(holder, how, name, old, new[id(old)]))
+            else:
+                access.write(new[key], how, name, old, new[id(old)])
+    for holder, name, value in notes:
+        if id(holder) in new:
+            access.write(new[id(holder)], ATTRIBUTE, name, None, value)
+    return new.get(id(walk.root), walk.root), edits
+
+
+def _changes(walk: Walk, new: dict[int, Any], also: list[int]) -> dict[int, list[_Change]]:
+    """For each holder that leads to something new, which of its parts are replaced."""
+    changes: dict[int, list[_Change]] = {key: [] for key in also}
+    replaced = [key for key in (*new, *changes) if key in walk.links and key not in walk.in_place]
+    for key in replaced:
+        part = walk.objects[key]
+        for holder, how, name in walk.links[key]:
+            if how == MANAGED:
+                continue
+            if id(holder) not in changes:
+                changes[id(holder)] = []
+                if id(holder) not in walk.in_place:
+                    replaced.append(id(holder))
+            changes[id(holder)].append((how, name, part))
+    return changes
+
+
+def _deepest_first(walk: Walk, changes: dict[int, list[_Change]]) -> list[int]:
+    # A set hashes its members, so they must be finished before it is.
+    return [key for key in reversed(walk.objects) if key in changes]
+
+
+def _is_immutable(holder: object) -> bool:
+    shape = SHAPES[type(holder)]
+    return shape.is_immutable or shape.role == BACK_REFERENCE
+
+
+def _make_if_immutable(
+    holder: object, changes: dict[int, list[_Change]], new: dict[int, Any]
+) -> bool:
+    """Immutable objects are made whole, after those among their items. They form no cycle."""
+    if not _is_immutable(holder):
+        return False
+    waiting = [holder]
+    while waiting:
+        current = waiting[-1]
+        unmade = [p for how, _, p in changes[id(current)] if how == ITEM and id(p) not in new]
+        if unmade:
+            waiting += unmade
+        elif id(waiting.pop()) not in new:
+            new[id(current)] = access.with_items(current, new)
+    return True

@@ -1,0 +1,172 @@
+"""What kind of thing each class is to a move. Decided once per class."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import sys
+import weakref
+from collections import OrderedDict, abc, defaultdict, deque
+from enum import Enum
+from functools import partial
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import torch
+from torch.distributions import Distribution, Transform
+from torch.distributions.constraints import Constraint
+from torch.utils.data import DataLoader, Dataset
+
+# Roles. Plain integers, because the walk compares them in its inner loop.
+INERT = 0  # rides along
+TENSOR = 1
+ARRAY = 2  # NumPy or DLPack
+BACK_REFERENCE = 3  # a weak reference or bound method, which follows its object to the copy
+RECORD = 4  # a container or record: it owns what it holds
+OBJECT = 5  # anything else with attributes: it may merely refer to what it holds
+MODULE = 6
+OPTIMIZER = 7
+
+# Their `.to` leaves tensors behind, changes its input or casts integers, so we go round it.
+_PASSED_OVER = frozenset({"transformers", "tensordict", "torch_geometric"})
+
+_NEVER_ENTERED = (
+    *(type, FunctionType, BuiltinFunctionType, partial, ModuleType, Enum, abc.Iterator),
+    *(Dataset, DataLoader, logging.Logger, logging.LoggerAdapter, logging.Handler),
+    *(torch.Size, torch.Generator, torch.UntypedStorage, torch.TypedStorage),
+)
+_RECORDS = (
+    *(abc.Mapping, abc.Sequence, abc.Set, SimpleNamespace),
+    *(Distribution, Transform, Constraint),
+)
+_RECORD_MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_fields__", "__fields__")
+
+DictValues: type = type({}.values())
+MAPPINGS = (OrderedDict, dict, MappingProxyType)
+IMMUTABLES = (tuple, frozenset, MappingProxyType, DictValues)
+_BUILT_IN_CONTAINERS = (OrderedDict, dict, list, deque, set, *IMMUTABLES)
+
+
+class Shape:
+    """How to look inside the instances of one class."""
+
+    __slots__ = (
+        "container",
+        "has_dict",
+        "has_own_to",
+        "is_immutable",
+        "names_its_device",
+        "role",
+        "slots",
+        "to_parameters",
+    )
+
+    def __init__(self, cls: type) -> None:
+        # The built-in base that stores its items, if any.
+        self.container: Any = next((b for b in _BUILT_IN_CONTAINERS if issubclass(cls, b)), None)
+        self.is_immutable = self.container in IMMUTABLES
+        self.has_dict = cls.__dictoffset__ != 0
+        self.slots = _slots(cls)
+        self.role = self._role(cls)
+        self.to_parameters = _own_to_parameters(cls, self.role)
+        self.has_own_to = self.to_parameters is not None
+        if self.role == OBJECT and not (self.has_dict or self.slots or self.has_own_to):
+            self.role = INERT
+        # These keep a note of their device, which the `.to` that we pass over would update.
+        self.names_its_device = self.role in (RECORD, OBJECT) and any(
+            _package(base) in _PASSED_OVER for base in cls.__mro__
+        )
+
+    def _role(self, cls: type) -> int:
+        if issubclass(cls, torch.Tensor):
+            return TENSOR
+        if issubclass(cls, torch.nn.Module):
+            return MODULE
+        if issubclass(cls, torch.optim.Optimizer):
+            return OPTIMIZER
+        if cls in (weakref.ref, MethodType):
+            return BACK_REFERENCE
+        # A copy of an object with a finaliser would release the same resource twice.
+        if issubclass(cls, _NEVER_ENTERED) or _defines(cls, "__del__"):
+            return INERT
+        if _defines(cls, "__dlpack__"):
+            numpy = sys.modules.get("numpy")
+            return INERT if numpy and issubclass(cls, numpy.generic) else ARRAY
+        if issubclass(cls, (str, bytes, bytearray, range, memoryview)):
+            return OBJECT
+        is_record = issubclass(cls, _RECORDS) or any(_defines(cls, m) for m in _RECORD_MARKS)
+        if self.container or (is_record and (self.has_dict or self.slots)):
+            return RECORD
+        return OBJECT
+
+
+class _Shapes(dict[type, Shape]):
+    def __missing__(self, cls: type) -> Shape:
+        if len(self) > 4096:  # a program that keeps making classes must not leak them
+            self.clear()
+        shape = self[cls] = Shape(cls)
+        return shape
+
+
+SHAPES = _Shapes()
+
+# Known without a look-up, so that a long list of them is passed over in one C-level pass.
+ATOMS = frozenset({int, float, str, bool, bytes, complex, type(None)})
+
+
+def _defines(cls: type, name: str) -> bool:
+    # Not hasattr, which would ask the metaclass too.
+    return any(name in vars(base) for base in cls.__mro__)
+
+
+def _package(thing: object) -> str:
+    return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
+def _slots(cls: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base) or base is defaultdict
+        for name, member in vars(base).items()
+        if type(member) is MemberDescriptorType
+    }
+
+
+def _own_to_parameters(cls: type, role: int) -> list[inspect.Parameter] | None:
+    """The parameters after `self` of a `to` method that we should call."""
+    if role not in (RECORD, OBJECT, MODULE):
+        return None
+    owner = next((base for base in cls.__mro__ if "to" in vars(base)), None)
+    # A packed sequence is a named tuple to us, so that it is packed and shared like one.
+    if owner in (None, torch.nn.Module, torch.nn.utils.rnn.PackedSequence):
+        return None
+    method = vars(owner)["to"]
+    if not callable(method) or isinstance(method, (type, staticmethod)):
+        return None
+    if role != MODULE and _package(method) in _PASSED_OVER:
+        return None
+    try:
+        parameters = list(inspect.signature(method).parameters.values())
+    except (TypeError, ValueError):
+        return None
+    if parameters and parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+        del parameters[0]
+    return parameters if parameters and _names_a_device(parameters[0]) else None
+
+
+def _names_a_device(parameter: inspect.Parameter) -> bool:
+    return (
+        parameter.kind is parameter.VAR_POSITIONAL
+        or "device" in parameter.name.lower()
+        or "dev" in parameter.name.lower().split("_")
+        or "torch.device" in str(parameter.annotation)
+    )

@@ -1,0 +1,36 @@
+"""The `sim_device` fixture. pytest loads this in every project, so it imports torch late."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    import torch
+
+
+@pytest.fixture
+def sim_device() -> Iterator[torch.device]:
+    """The first of two simulated devices, which is the default device during the test."""
+    import torch
+
+    from placement.manager import device_manager
+    from placement.testing import simulate
+    from placement.vendors.simulated.install import state
+
+    was_preferred = state.preferred
+    was_threaded = torch.autograd.is_multithreading_enabled()
+    name = state.name or "sim"
+    with device_manager._overridden(backend=name):
+        device = simulate(name)[0]
+        previous_index = torch.accelerator.current_device_index()
+        torch.accelerator.set_device_index(0)
+        try:
+            yield device
+        finally:
+            if previous_index < torch.accelerator.device_count():
+                torch.accelerator.set_device_index(previous_index)
+            torch.autograd.set_multithreading_enabled(was_threaded)
+            state.preferred = was_preferred

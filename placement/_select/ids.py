@@ -1,0 +1,108 @@
+"""Parses device ids. Looks at no hardware."""
+
+from __future__ import annotations
+
+import re
+from numbers import Integral
+from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeAlias
+
+import torch
+
+from placement._dlpack import HOST_CODES, TVM_SPELLINGS, DLDeviceType
+
+
+class _HasDLPackDevice(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+
+class _TvmDevice(Protocol):
+    def dlpack_device_type(self) -> int: ...
+
+
+DeviceId: TypeAlias = (
+    "SupportsIndex | str | torch.device | tuple[int, int] | _HasDLPackDevice | _TvmDevice | None"
+)
+
+FORMS = "Use an index (0), -1 or 'cpu', a name ('cuda:1'), 'auto', or None for the default device."
+
+
+class Request(NamedTuple):
+    """A device id in one form.
+
+    `name` is "gpu" for the portable ids, "cpu", "auto", the name of a backend or device type,
+    or a DLPack code.
+    """
+
+    name: str | DLDeviceType
+    number: int | None = None
+
+    def spelled(self) -> object:
+        name = self.name.name if isinstance(self.name, DLDeviceType) else self.name
+        return name if self.number is None else f"{name}:{self.number}"
+
+
+CPU = Request("cpu")
+
+
+def parse(device_id: Any) -> Request:
+    if device_id is None:
+        return Request("gpu")
+    if isinstance(device_id, str):
+        return _parse_text(device_id)
+    if _is_integer(device_id):
+        return CPU if device_id == -1 else _checked("gpu", int(device_id), device_id)
+    if isinstance(device_id, torch.Tensor):
+        device_id = device_id.device  # DLPack has no code for most of torch's devices
+    if isinstance(device_id, torch.device):
+        return _checked(device_id.type, device_id.index, device_id)
+    if isinstance(device_id, tuple) and len(device_id) == 2 and all(map(_is_integer, device_id)):
+        return _parse_dlpack(device_id[0], device_id[1])
+    if hasattr(type(device_id), "__dlpack_device__"):
+        return _parse_dlpack(*device_id.__dlpack_device__())
+    if hasattr(type(device_id), "dlpack_device_type"):
+        return _parse_dlpack(device_id.dlpack_device_type(), device_id.index)
+    raise TypeError(
+        f"{repr(device_id)[:80]} (a {type(device_id).__name__}) is not a device id. {FORMS}"
+    )
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _parse_text(text: str) -> Request:
+    # Not left to torch, which wraps "cuda:256" round to cuda:0.
+    cleaned = text.strip().lower()
+    if re.fullmatch(r"-?[0-9]+", cleaned):
+        return CPU if cleaned == "-1" else _checked("gpu", int(cleaned), text)
+    match = re.fullmatch(r"([a-z][a-z0-9_-]*)(?::([0-9]+))?", cleaned)
+    if not match:
+        raise ValueError(f"{text!r} is not a device id. {FORMS}")
+    index = None if match[2] is None else int(match[2])
+    if match[1] in TVM_SPELLINGS:
+        return _parse_dlpack(TVM_SPELLINGS[match[1]], index)
+    return _checked(match[1], index, text)
+
+
+def _parse_dlpack(number: int, index: int | None) -> Request:
+    try:
+        code = DLDeviceType(int(number))
+    except ValueError:
+        known = ", ".join(str(code.value) for code in DLDeviceType)
+        raise ValueError(
+            f"{(number, index)} is not a DLPack device: the codes are {known}. "
+            "Use a member of placement.DLDeviceType."
+        ) from None
+    if code in HOST_CODES:
+        return CPU
+    if code is DLDeviceType.kDLCUDAManaged:
+        code = DLDeviceType.kDLCUDA
+    return _checked(code, None if index is None else int(index), (number, index))
+
+
+def _checked(name: str | DLDeviceType, index: int | None, written: object) -> Request:
+    if index is not None and index < 0:
+        raise ValueError(f"{written!r} is not a device id: indices count from 0. {FORMS}")
+    if (name == "cpu" and index) or (name == "auto" and index is not None):
+        raise ValueError(f"{written!r} is not a device id: {name!r} takes no index. {FORMS}")
+    return CPU if name == "cpu" else Request(name, index)

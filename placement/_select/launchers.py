@@ -1,0 +1,67 @@
+"""Reads a process's local rank from what its launcher put in the environment."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from placement._errors import DeviceUnavailableError, PlacementError
+
+
+class _Launcher(NamedTuple):
+    rank: str
+    sizes: tuple[str, ...]  # the first that is set counts
+    binds_devices: bool  # may show each process only its own device
+
+
+# Innermost first: torchrun and mpirun inherit SLURM's variables from the job around them.
+_LAUNCHERS = (
+    _Launcher("LOCAL_RANK", ("WORLD_SIZE", "LOCAL_WORLD_SIZE"), False),
+    _Launcher(
+        "OMPI_COMM_WORLD_LOCAL_RANK", ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"), True
+    ),
+    _Launcher("MPI_LOCALRANKID", ("PMI_SIZE", "MPI_LOCALNRANKS"), True),
+    _Launcher("SLURM_LOCALID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), True),
+)
+
+
+class Rank(NamedTuple):
+    number: int
+    variable: str
+    may_be_bound: bool
+
+
+def local_rank(environ: Mapping[str, str]) -> Rank | None:
+    """None unless a launcher started more than one process."""
+    for launcher in _LAUNCHERS:
+        if launcher.rank not in environ:
+            continue
+        rank = _number(environ, launcher.rank)
+        size = next((_number(environ, name) for name in launcher.sizes if name in environ), None)
+        if (rank + 1 if size is None else size) > 1:
+            return Rank(rank, launcher.rank, launcher.binds_devices)
+    return None
+
+
+def index_for(rank: Rank, count: int, *, stack_binds_devices: bool) -> int:
+    if count == 1 and (rank.may_be_bound or stack_binds_devices):
+        return 0
+    if rank.number >= count:
+        raise DeviceUnavailableError(
+            f"{rank.variable}={rank.number} asks for device {rank.number}, but this process sees "
+            f"{count}. Start at most {count} per machine, or share a device on purpose with "
+            "set_device(index)."
+        )
+    return rank.number
+
+
+def _number(environ: Mapping[str, str], variable: str) -> int:
+    value = environ[variable].strip()
+    if variable == "LOCAL_RANK" and value == "-1":
+        return 0  # the training scripts' convention for "not distributed"
+    if not (value.isascii() and value.isdecimal()):
+        raise PlacementError(
+            f"The default device depends on {variable}, which is {environ[variable]!r} and not a "
+            f"whole number. Unset {variable}, or let the launcher set it."
+        )
+    return int(value)

@@ -1,0 +1,44 @@
+"""A simulated accelerator, for catching device bugs on a machine that has none."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from placement._errors import PlacementError
+from placement.manager import device_manager
+from placement.vendors.simulated import install as _simulator
+
+__all__ = ["simulate", "transfer_counts"]
+
+
+class _TransferCounts(NamedTuple):
+    up: int
+    down: int
+    across: int
+    waits: int
+
+
+def simulate(
+    name: str = "sim", *, count: int = 2, memory: int | None = None, keep_parameters: bool = True
+) -> list[torch.device]:
+    """Give torch `count` simulated devices, make the global manager find them, and return them.
+
+    Each has `memory` bytes (16 GiB by default). With `keep_parameters`, `Module.to` keeps
+    parameter objects, as on CUDA; without, it replaces them, as on XLA. The first call compiles
+    the simulator. Later calls change the settings, but a process can only ever have one `name`.
+    """
+    _simulator.install(name, count, memory, keep_parameters)
+    _simulator.state.preferred = True
+    device_manager.refresh()
+    return [torch.device(name, index) for index in range(count)]
+
+
+def transfer_counts() -> _TransferCounts:
+    """The simulator's copies so far, and how often the host has waited (a blocking copy does)."""
+    if _simulator.state.name is None:
+        device_manager.get_all_devices()  # loads it under PLACEMENT_BACKEND=sim
+    if _simulator.state.name is None:
+        raise PlacementError("Only the simulator counts transfers. Call simulate() first.")
+    return _TransferCounts(*torch.ops.placement_sim.transfer_counts())
