@@ -1,0 +1,104 @@
+"""`@place`: puts what a constructor builds on a device."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import partial, wraps
+from typing import Any, TypeVar, overload
+
+import torch
+
+from placement._move.copier import check_dtype
+from placement._move.move import as_key_set
+from placement._place.classes import Init, place_class
+from placement._place.construction import Options, construct
+from placement._select.ids import DeviceId, parse
+
+_Constructor = TypeVar("_Constructor", bound=Callable[..., Any])
+
+_CONSTRUCTORS = (type, partial, classmethod, staticmethod)
+
+
+@overload
+def place(
+    device_id: DeviceId = None,
+    *,
+    dtype: torch.dtype | None = None,
+    direct: bool = False,
+    skip_keys: str | Iterable[Any] = (),
+) -> Callable[[_Constructor], _Constructor]: ...
+
+
+@overload
+def place(device_id: _Constructor) -> _Constructor: ...
+
+
+def place(
+    device_id: Any = None,
+    *,
+    dtype: torch.dtype | None = None,
+    direct: bool = False,
+    skip_keys: str | Iterable[Any] = (),
+) -> Any:
+    """Decorate a class, an `__init__` or a factory function, so that what it builds is on a device.
+
+    The id is resolved at each construction. The object is built on the CPU and moved when the
+    outermost construction ends, so one seed gives one model on every vendor. With `direct`, it is
+    built on the device. `dtype` and `skip_keys` are as in `to_device`.
+    """
+    if dtype is not None:
+        check_dtype(dtype)
+    options = Options(None, dtype, direct, as_key_set(skip_keys))
+    if _is_constructor(device_id):
+        return _decorate(options, device_id)
+    try:
+        parse(device_id)
+    except TypeError as error:
+        if isinstance(device_id, (bool, float)):
+            raise
+        raise TypeError(
+            f"{_not_a_constructor(device_id)} Or, if an id was meant: {error}"
+        ) from None
+    return partial(_decorate, options._replace(device_id=device_id))
+
+
+def _is_constructor(thing: object) -> bool:
+    if isinstance(thing, torch.nn.Module):
+        return False
+    is_wrapper = callable(thing) and hasattr(thing, "__wrapped__")
+    return isinstance(thing, _CONSTRUCTORS) or inspect.isroutine(thing) or is_wrapper
+
+
+def _not_a_constructor(thing: object) -> str:
+    return (
+        f"@place decorates a class, an __init__ or a function, and got a {type(thing).__name__} "
+        "that is already built. Move that with to_device(obj, device_id)."
+    )
+
+
+def _decorate(options: Options, constructor: Any) -> Any:
+    if not _is_constructor(constructor):
+        raise TypeError(_not_a_constructor(constructor))
+    if isinstance(constructor, type):
+        return place_class(constructor, options)
+    if isinstance(constructor, (classmethod, staticmethod)):
+        return type(constructor)(_decorate(options, constructor.__func__))
+    name = getattr(constructor, "__name__", "")
+    if name == "__init__":
+        return Init(constructor, options)
+    if name == "__post_init__":
+        raise TypeError("@place cannot decorate __post_init__. Put it on the class.")
+    kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(is_kind(constructor) for is_kind in kinds):
+        raise TypeError(
+            f"@place cannot decorate {name}, which builds nothing until it is awaited or iterated. "
+            "Call to_device on what it yields."
+        )
+
+    @wraps(constructor)
+    def factory(*args: Any, **kwargs: Any) -> Any:
+        # Read at each call, because %autoreload replaces it.
+        return construct(options, factory.__wrapped__, args, kwargs)
+
+    return factory

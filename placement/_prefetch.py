@@ -1,0 +1,141 @@
+"""Copies the next batches on a side stream while the current step runs. Uses no thread."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from placement._info import Target
+from placement._move.collect import Walk
+from placement._move.copier import check_dtype
+from placement._move.move import as_key_set, move
+from placement._select.ids import DeviceId
+from placement.manager import device_manager
+
+_Batch = TypeVar("_Batch")
+
+
+def prefetch(
+    batches: Iterable[_Batch],
+    device_id: DeviceId = None,
+    *,
+    depth: int = 2,
+    dtype: torch.dtype | None = None,
+    skip_keys: str | Iterable[Any] = (),
+    arrays: bool = False,
+) -> _Prefetcher[_Batch]:
+    """Yield the same batches on a device, with the next `depth` of them already on their way.
+
+    The loader advances on the caller's thread. The other options are as in `to_device`.
+    """
+    if isinstance(depth, bool) or not isinstance(depth, int):
+        raise TypeError(f"depth is a whole number of batches, not {depth!r}.")
+    if depth < 1:
+        raise ValueError(f"depth={depth} would fetch nothing ahead. Use 1 or more.")
+    if not (hasattr(type(batches), "__iter__") or hasattr(type(batches), "__getitem__")):
+        raise TypeError(f"prefetch takes a loader or another iterable, not {batches!r}.")
+    target = device_manager._target(device_id)
+    if dtype is not None:
+        check_dtype(dtype, target)
+    keys = as_key_set(skip_keys) or ()
+    mover = partial(move, target=target, dtype=dtype, skip_keys=keys, arrays=arrays)
+    return _Prefetcher(batches, target, depth, mover, keys)
+
+
+class _InFlight(NamedTuple):
+    batch: Any
+    source: Any  # kept, since it may be device memory that the side stream is still reading
+    arrived: Any  # an event
+
+
+class _Prefetcher(Generic[_Batch]):
+    def __init__(
+        self,
+        batches: Iterable[_Batch],
+        target: Target,
+        depth: int,
+        mover: Callable[..., _Batch],
+        skip_keys: Any,
+    ) -> None:
+        self._batches, self._target, self._depth = batches, target, depth
+        self._move, self._skip_keys = mover, skip_keys
+        # One for all epochs, because the allocator caches memory by stream.
+        self._side_stream: Any = None
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._batches) if hasattr(self._batches, "__len__") else True
+
+    def __iter__(self) -> Iterator[_Batch]:
+        source = iter(self._batches)
+        return self._ahead(source) if self._target.streams else self._one_by_one(source)
+
+    def _one_by_one(self, source: Iterator[_Batch]) -> Iterator[_Batch]:
+        for batch in source:
+            yield self._move(batch)
+            self._target.end_step()
+
+    def _ahead(self, source: Iterator[_Batch]) -> Iterator[_Batch]:
+        if self._side_stream is None:
+            self._side_stream = self._target.streams.Stream(device=self._target.device)
+        queue: deque[_InFlight] = deque()
+        ending: list[Exception] = []  # held back until the batches before it are out
+        try:
+            while True:
+                while not ending and len(queue) <= self._depth:
+                    if queue:
+                        self._let_loader_reuse_memory(queue[-1])
+                    try:
+                        queue.append(self._start(next(source)))
+                    except Exception as error:
+                        ending.append(error)
+                if queue:
+                    yield self._hand_over(queue.popleft())
+                elif isinstance(ending[0], StopIteration):
+                    return
+                else:
+                    raise ending.pop()
+        finally:
+            ending.clear()  # its traceback holds this frame
+            del source  # so that a DataLoader's workers end even while an error is being handled
+            if queue:
+                self._side_stream.synchronize()
+                queue.clear()
+
+    def _start(self, source: _Batch) -> _InFlight:
+        streams, side = self._target.streams, self._side_stream
+        # The loader itself may have queued work on the consumer's stream.
+        side.wait_stream(streams.current_stream(self._target.device))
+        with streams.stream(side):
+            batch = self._move(source, non_blocking=True)
+        arrived = streams.Event()
+        arrived.record(side)
+        return _InFlight(batch, source, arrived)
+
+    def _let_loader_reuse_memory(self, last: _InFlight) -> None:
+        """A driver reads pinned memory late, and the loader's next batch may overwrite it."""
+        if last.arrived.query():
+            return
+        tensors = self._dense_tensors(last.source)
+        if any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
+            last.arrived.synchronize()
+
+    def _hand_over(self, flight: _InFlight) -> Any:
+        device = self._target.device
+        consumer = self._target.streams.current_stream(device)
+        consumer.wait_event(flight.arrived)
+        for tensor in self._dense_tensors(flight.batch):
+            if tensor.device == device:
+                # Otherwise the allocator may hand it to the side stream while the step reads it.
+                tensor.record_stream(consumer)
+        return flight.batch
+
+    def _dense_tensors(self, batch: object) -> list[torch.Tensor]:
+        tensors = Walk(batch, self._skip_keys).tensors.values()
+        return [t for t in tensors if t.layout is torch.strided and not t.is_nested]

@@ -1,0 +1,233 @@
+"""One function with an implementation for each kind of device."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, update_wrapper
+from importlib import import_module
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from placement._errors import PlacementError, first_cause, warn_once
+from placement._info import KernelBackend
+from placement._move.shapes import ATOMS
+from placement.manager import device_manager
+
+__all__ = ["KernelBackend", "kernel"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_F = TypeVar("_F", bound=Callable[..., Any])
+_Candidate = Callable[..., Any] | str
+
+_TAKE_JAX_ARRAYS = (KernelBackend.jax, KernelBackend.pallas)
+_CPU = torch.device("cpu")
+
+
+def kernel(function: Callable[_P, _R]) -> _Kernel[_P, _R]:
+    """Make a plain torch function the fallback of a kernel, to which others can be registered."""
+    if not callable(function):
+        raise TypeError(f"@kernel takes no arguments, and decorates a function, not {function!r}.")
+    return _Kernel(function)
+
+
+class _Kernel(Generic[_P, _R]):
+    def __init__(self, function: Callable[_P, _R]) -> None:
+        update_wrapper(self, function)
+        self._name = getattr(function, "__qualname__", repr(function))
+        self._candidates: dict[KernelBackend, list[_Candidate]] = {KernelBackend.torch: [function]}
+        self._chosen: dict[torch.device, Callable[_P, _R]] = {}
+        self._forced: dict[tuple[str, torch.device], Callable[..., Any]] = {}
+        self._key = id(self)
+        _kernels[self._key] = self
+        device_manager._dependents.add(self)
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        """Run the best implementation for the device that the arguments are on."""
+        device = _accelerator_among((*args, *kwargs.values()) if kwargs else args) or _CPU
+        if is_dynamo_compiling():
+            _choose_while_tracing(self._key, device, None)
+        chosen = self._chosen.get(device) or self._choose(device)
+        return chosen(*args, **kwargs)
+
+    @overload
+    def register(self, backend: KernelBackend | str, /) -> Callable[[_F], _F]: ...
+
+    @overload
+    def register(
+        self, backend: KernelBackend | str, /, *candidates: _Candidate | Sequence[_Candidate]
+    ) -> None: ...
+
+    def register(self, backend: KernelBackend | str, /, *candidates: Any) -> Any:
+        """Add implementations, each a function or a "package.module:function" to import on use.
+
+        They are tried in order. With none given, this is a decorator. A function takes the place
+        of an earlier function for the same backend, so that a notebook cell can run again.
+        """
+        backend = _as_backend(backend)
+        if not candidates:
+
+            def decorate(function: _F) -> _F:
+                self.register(backend, function)
+                return function
+
+            return decorate
+        added = [c for group in candidates for c in _checked_candidates(group)]
+        has_function = any(map(callable, added))
+        earlier = self._candidates.get(backend, [])
+        kept = [c for c in earlier if c not in added and not (has_function and callable(c))]
+        self._candidates[backend] = kept + added
+        self._forget()
+        return None
+
+    def using(self, backend: KernelBackend | str) -> Callable[..., Any]:
+        """One backend's implementation, which raises a `PlacementError` where it cannot run."""
+        return partial(self._call_using, _as_backend(backend).value)
+
+    def __reduce__(self) -> str:
+        return self._name  # pickled by name, as the function that it stands for is
+
+    def _forget(self) -> None:
+        self._chosen.clear()
+        self._forced.clear()
+
+    def _call_using(self, backend: str, /, *args: Any, **kwargs: Any) -> Any:
+        device = _accelerator_among((*args, *kwargs.values())) or _device_of_arrays(args)
+        if is_dynamo_compiling():
+            _choose_while_tracing(self._key, device, backend)
+        forced = self._forced.get((backend, device)) or self._force(backend, device)
+        return forced(*args, **kwargs)
+
+    def _choose(self, device: torch.device) -> Callable[_P, _R]:
+        backends = [b for b in _usable_on(device) if b not in _TAKE_JAX_ARRAYS]
+        loaded = (self._load(backend, []) for backend in backends)
+        chosen: Callable[_P, _R] = next(filter(None, loaded))
+        self._chosen[device] = chosen
+        return chosen
+
+    def _force(self, name: str, device: torch.device) -> Callable[..., Any]:
+        backend, usable = KernelBackend(name), _usable_on(device)
+        reasons: list[str] = []
+        if backend not in self._candidates:
+            registered = ", ".join(each.value for each in self._candidates)
+            reasons.append(f"none is registered (there are: {registered})")
+        elif backend not in usable:
+            reasons.append(f"{device} runs only {', '.join(each.value for each in usable)} here")
+        elif function := self._load(backend, reasons, warn=False):
+            self._forced[name, device] = function
+            return function
+        raise PlacementError(
+            f"The {name} implementation of {self._name} was asked for, but {'; '.join(reasons)}. "
+            "Call the kernel itself to get the best one that works."
+        )
+
+    def _load(
+        self, backend: KernelBackend, reasons: list[str], *, warn: bool = True
+    ) -> Callable[..., Any] | None:
+        for candidate in self._candidates.get(backend, ()):
+            if not isinstance(candidate, str):
+                return candidate
+            try:
+                if function := _import(candidate):
+                    return function
+                reasons.append(f"{candidate} is not installed")
+            except (Exception, SystemExit) as error:
+                reasons.append(f"{candidate} is broken: {first_cause(error)}")
+                if warn:
+                    warn_once(("kernel", candidate), f"{self._name}: {reasons[-1]}")
+        return None
+
+
+_kernels: weakref.WeakValueDictionary[int, _Kernel[..., Any]] = weakref.WeakValueDictionary()
+
+
+def _choose_while_tracing(key: int, device: torch.device, backend: str | None) -> None:
+    from placement._move.compiled import run_while_tracing
+
+    run_while_tracing(_choose_for_graph, key, device, backend)
+
+
+def _choose_for_graph(key: int, device: torch.device, backend: str | None) -> None:
+    if backend is None:
+        _kernels[key]._choose(device)
+    else:
+        _kernels[key]._force(backend, device)
+
+
+def _usable_on(device: torch.device) -> list[KernelBackend]:
+    try:
+        vendor, index, _ = device_manager._choose(device)
+    except PlacementError:  # a fake tensor, or a backend that the manager doesn't know
+        return [KernelBackend.torch]
+    return [*vendor._kernel_backends(index), KernelBackend.torch]
+
+
+def _accelerator_among(values: Iterable[Any]) -> torch.device | None:
+    """Not simply the first tensor's device, since scalars and indices may stay on the CPU."""
+    for value in values:
+        if isinstance(value, Tensor):
+            if not value.is_cpu:
+                return value.device
+        elif type(value) not in ATOMS and isinstance(value, (list, tuple, dict)):
+            device = _accelerator_among(value.values() if isinstance(value, dict) else value)
+            if device is not None:
+                return device
+    return None
+
+
+def _device_of_arrays(values: Iterable[Any]) -> torch.device:
+    for value in values:
+        if not isinstance(value, Tensor) and hasattr(type(value), "__dlpack_device__"):
+            try:
+                return device_manager._choose(value).device
+            except PlacementError:
+                raise
+            except Exception:  # JAX gives no DLPack device while it traces, or on a TPU
+                return device_manager._choose(None).device
+    return _CPU
+
+
+def _as_backend(name: object) -> KernelBackend:
+    if isinstance(name, KernelBackend):
+        return name
+    if isinstance(name, str) and name in _BACKENDS:
+        return _BACKENDS[name]
+    raise ValueError(f"{name!r} is not a kernel backend. Use one of: {', '.join(_BACKENDS)}.")
+
+
+_BACKENDS = dict(KernelBackend.__members__)
+
+
+def _checked_candidates(group: Any) -> list[_Candidate]:
+    candidates = list(group) if isinstance(group, (list, tuple)) else [group]
+    for candidate in candidates:
+        if callable(candidate):
+            continue
+        expected = f"{candidate!r} is neither a function nor text like 'package.module:function'."
+        if not isinstance(candidate, str):
+            raise TypeError(expected)
+        names = candidate.replace(":", ".").split(".")
+        if candidate.count(":") != 1 or not all(map(str.isidentifier, names)):
+            raise ValueError(expected)
+    return candidates
+
+
+def _import(candidate: str) -> Callable[..., Any] | None:
+    """None where it is not installed. Any other failure means that it is broken."""
+    module_name, _, path = candidate.partition(":")
+    try:
+        module = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if f"{module_name}.".startswith(f"{error.name}."):
+            return None
+        raise
+    found: object = module
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    if found is None or callable(found):
+        return found
+    raise TypeError(f"it is a {type(found).__name__}, not a function")
