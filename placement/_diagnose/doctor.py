@@ -1,0 +1,154 @@
+"""`placement doctor`. It never imports torch, since that may be the very thing that is broken."""
+
+from __future__ import annotations
+
+import getpass
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from placement import __version__
+from placement._render import printable
+
+TIME_LIMIT = 45  # seconds for each child
+
+_CHILD = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from placement._diagnose.probe import main; main(*sys.argv[2:])"
+)
+_VARIABLES = ("PLACEMENT_BACKEND", "PJRT_DEVICE", "CUDA_DEVICE_ORDER", "HSA_OVERRIDE_GFX_VERSION")
+
+
+def examine_machine() -> tuple[str, bool]:
+    """Return a report that is fit to paste into a bug report, and whether all is well."""
+    system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    lines = [f"placement {__version__}, {system}"]
+    environment = dict(os.environ)
+    survey = _run_child("survey", environment)
+    faults = 0
+    if failure := _failure(survey):
+        environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        survey = _run_child("survey", environment)
+        lines += _import_failure(failure, without_plugins=_failure(survey))
+        faults += 1
+    if not _failure(survey):
+        lines.append(survey["torch"])
+        names = [*_VARIABLES, *survey["variables"]]
+        lines += [f"{name}={os.environ[name]!r}" for name in names if name in os.environ]
+        backends = [_probed(backend, environment) for backend in survey["backends"]]
+        findings, found = _findings(backends)
+        lines += ["", *findings]
+        faults += found
+    lines += ["", f"{faults} fault{'s' * (faults > 1)} found." if faults else "No faults found."]
+    return "\n".join(map(printable, lines)), not faults
+
+
+def _run_child(task: str, environment: dict[str, str]) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        report, log = Path(folder, "report.json"), Path(folder, "log")
+        command = [sys.executable, "-c", _CHILD, json.dumps(sys.path), task, str(report)]
+        # Into a file: a pipe would stay open for as long as anything that the child started.
+        with log.open("wb") as output:
+            try:
+                status = subprocess.run(
+                    command,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    timeout=TIME_LIMIT,
+                    check=False,
+                ).returncode
+            except subprocess.TimeoutExpired:
+                return {"crash": f"it hung, and was stopped after {TIME_LIMIT} seconds"}
+        with suppress(OSError, ValueError):
+            return dict(json.loads(report.read_text()))
+        how = f"signal {-status}" if status < 0 else f"exit status {status}"
+        last_words = " ".join(log.read_text(errors="replace").split("\n")[-4:]).strip()
+        return {"crash": f"it ended the process with {how}. {last_words[-400:]}".strip()}
+
+
+def _failure(result: dict[str, Any]) -> str | None:
+    return result.get("import_error") or result.get("crash")
+
+
+def _import_failure(cause: str, without_plugins: str | None) -> list[str]:
+    if without_plugins:
+        return [
+            f"`import torch` is broken: {_anonymous(without_plugins)}",
+            "  remedy: Install torch again: https://pytorch.org/get-started/locally/",
+        ]
+    plugins = ", ".join(entry.value for entry in entry_points(group="torch.backends"))
+    return [
+        f"`import torch` is broken by a plug-in ({plugins or 'unknown'}): {_anonymous(cause)}",
+        "  remedy: Uninstall the plug-in, or install the version made for this torch. Meanwhile, "
+        "set TORCH_DEVICE_BACKEND_AUTOLOAD=0, as the rest of this report does.",
+    ]
+
+
+def _probed(backend: dict[str, Any], environment: dict[str, str]) -> dict[str, Any]:
+    if "task" not in backend:
+        return backend
+    result = _run_child(backend["task"], environment)
+    if not (failure := _failure(result)):
+        return result
+    return {
+        "name": backend["name"],
+        "state": "broken",
+        "cause": f"its probe failed: {failure}",
+        "remedy": "Check that its driver, its package and torch are versions made for each other.",
+        "installed": True,
+        "devices": [],
+        "faults": [],
+    }
+
+
+def _findings(backends: list[dict[str, Any]]) -> tuple[list[str], int]:
+    required = os.environ.get("PLACEMENT_BACKEND", "").strip().lower()
+    usable = [backend for backend in backends if backend["state"] == "usable"]
+    fit = (b for b in usable if (b["name"].lower() == required if required else b["automatic"]))
+    in_use = next(fit, None)
+    on_accelerator = in_use is not None and in_use["name"] != "cpu"
+    lines, faults = [], 0
+    for backend in backends:
+        state = "in use" if backend is in_use else backend["state"]
+        # A second maker's card beside a working one is worth a mention, but is no fault.
+        if state == "broken" and on_accelerator and not backend["installed"]:
+            state = "absent"
+        faults += (state == "broken") + len(backend["faults"])
+        if backend["faults"]:
+            state += ", but broken"
+        details = [(backend["cause"], backend["remedy"])] if backend["cause"] else []
+        texts = list(backend["devices"])
+        for cause, remedy in (*details, *backend["faults"]):
+            texts += [_anonymous(cause), *([f"remedy: {remedy}"] if remedy else [])]
+        lines.append(f"{backend['name']:<7} {state:<7} {texts[0]}")
+        lines += [f"{'':<16}{text}" for text in texts[1:]]
+    if in_use is None and required:
+        lines += [
+            "",
+            f"PLACEMENT_BACKEND requires {required!r}, which is not usable here.",
+            "  remedy: Mend that backend, name one from the list above, or unset the variable.",
+        ]
+        faults += 1
+    return lines, faults
+
+
+def _anonymous(text: str) -> str:
+    """Other people's error messages are full of paths."""
+    text = " ".join(text.split())
+    home = os.path.expanduser("~").rstrip(os.sep)
+    if len(home) > 1:
+        text = re.sub(rf"{re.escape(home)}(?!\w)", "~", text)
+    text = re.sub(r"(/home/|/Users/|\\Users\\)[^/\\\s]+", "~", text)
+    with suppress(OSError, KeyError):  # a container's user may have no name
+        text = re.sub(rf"(?<!\w){re.escape(getpass.getuser())}(?!\w)", "<user>", text)
+    return text

@@ -1,0 +1,110 @@
+"""Reads the failing expression of a frame, without running any of it again."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import linecache
+import sys
+from collections import UserDict
+from collections.abc import Iterator
+from itertools import islice
+from types import FrameType, MemberDescriptorType, TracebackType
+from typing import Any
+
+from torch.nn import Module, ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
+
+UNKNOWN = object()
+_PLAIN_KEYS = (str, int)
+
+
+def failing_node(entry: TracebackType) -> ast.AST | None:
+    """The expression that failed; before Python 3.11, its statement. None without the source."""
+    code, line = entry.tb_frame.f_code, entry.tb_lineno
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename, entry.tb_frame.f_globals)))
+    except (SyntaxError, ValueError):
+        return None
+    nodes = [node for node in ast.walk(tree) if isinstance(node, (ast.expr, ast.stmt))]
+    if sys.version_info >= (3, 11):
+        position = next(islice(code.co_positions(), entry.tb_lasti // 2, None))
+        _, last_line, start, end = position
+        ending_there = [n for n in nodes if (n.end_lineno, n.end_col_offset) == (last_line, end)]
+        # A method call that spans lines is recorded from the method's name on.
+        around = [n for n in ending_there if (n.lineno, n.col_offset) <= (line, start or 0)]
+        if around:
+            return around[-1]
+    statements = [
+        node
+        for node in nodes
+        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
+    ]
+    if not statements:
+        return None
+    statement = statements[-1]
+    is_augmented = isinstance(statement, ast.AugAssign)
+    parts = (getattr(statement, name, None) for name in ("value", "test", "iter"))
+    return statement if is_augmented else next(filter(None, parts), None)
+
+
+def operands(node: ast.AST) -> Iterator[ast.expr]:
+    """The expressions that go straight into `node`. A callee is one: it may be a layer."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, (ast.keyword, ast.Starred, ast.List, ast.Tuple, ast.Slice)):
+            yield from operands(child)
+        elif isinstance(child, ast.expr) and not isinstance(child, ast.Constant):
+            yield child
+
+
+def value_of(node: ast.AST, frame: FrameType) -> Any:
+    """What a name, attribute or item holds now, or UNKNOWN if finding out would run code."""
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        number = value_of(node.operand, frame)
+        return -number if type(number) is int else UNKNOWN
+    if isinstance(node, ast.Name):
+        return frame.f_locals.get(node.id, frame.f_globals.get(node.id, UNKNOWN))
+    if isinstance(node, (ast.Attribute, ast.Subscript)):
+        holder = value_of(node.value, frame)
+        if holder is UNKNOWN:
+            return UNKNOWN
+        if isinstance(node, ast.Attribute):
+            return _attribute(holder, node.attr)
+        return _item(holder, value_of(node.slice, frame))
+    return UNKNOWN
+
+
+def _attribute(holder: object, name: str) -> Any:
+    found = inspect.getattr_static(holder, name, UNKNOWN)
+    if type(found) is MemberDescriptorType:
+        try:
+            return found.__get__(holder)
+        except AttributeError:
+            return UNKNOWN
+    if issubclass(type(holder), tuple) and name in getattr(type(holder), "_fields", ()):
+        return _item(holder, type(holder)._fields.index(name))  # type: ignore[attr-defined]
+    if found is UNKNOWN and issubclass(type(holder), Module):
+        tables = (vars(holder).get(table, {}) for table in ("_parameters", "_buffers", "_modules"))
+        return next((table[name] for table in tables if name in table), UNKNOWN)
+    if found is UNKNOWN:
+        return _item(holder, name)  # a dictionary with dotted access
+    return UNKNOWN if hasattr(type(found), "__get__") else found
+
+
+def _item(holder: Any, key: object) -> Any:
+    cls = type(holder)
+    if type(key) not in _PLAIN_KEYS:
+        return UNKNOWN
+    if issubclass(cls, UserDict):
+        return _item(vars(holder).get("data"), key)
+    if issubclass(cls, (ModuleList, Sequential)):
+        return _item(list(holder._modules.values()), key)
+    if issubclass(cls, (ModuleDict, ParameterDict, ParameterList)):
+        return _attribute(holder, str(key))
+    if issubclass(cls, dict):
+        return dict.get(holder, key, UNKNOWN)
+    base: Any = next((base for base in (list, tuple) if issubclass(cls, base)), None)
+    if base and isinstance(key, int) and -base.__len__(holder) <= key < base.__len__(holder):
+        return base.__getitem__(holder, key)
+    return UNKNOWN

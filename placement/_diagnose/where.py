@@ -1,0 +1,157 @@
+"""Lists the tensors in an object, by the same walk that moves them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from placement._errors import PlacementError
+from placement._move.collect import Walk
+from placement._move.paths import Paths
+from placement._render import Bar, Table, as_html, as_text, format_bytes, printable
+
+_ROWS_SHOWN = 12
+_ODD_ONES_NAMED = 5
+
+
+class Row(NamedTuple):
+    path: str
+    device: torch.device
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+class Report:
+    """A row for each tensor. It prints as a table, with the strays on top."""
+
+    def __init__(self, thing: object) -> None:
+        walk = Walk(thing)
+        paths = Paths(walk)
+        self._rows: list[Row] = []
+        self._counted: list[Row] = []  # all but those that belong on the CPU
+        for key, tensor in walk.every_tensor().items():
+            row = Row(paths.of(tensor), tensor.device, tensor.dtype, *_extent(tensor))
+            self._rows.append(row)
+            if not (walk.counters.get(key) and tensor.is_cpu):
+                self._counted.append(row)
+        self._not_entered = [paths.of(bystander) for bystander in walk.bystanders]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __repr__(self) -> str:
+        return as_text(*self._tables()) if self._rows else printable(self._why_empty())
+
+    def _repr_html_(self) -> str | None:
+        return as_html(*self._tables()) if self._rows else None
+
+    def _home(self) -> torch.device:
+        """Where most of it is. An accelerator wins a tie."""
+        groups = _by_device(self._counted or self._rows)
+        return max(groups, key=lambda d: (len(groups[d]), d.type != "cpu", _size(groups[d])))
+
+    def _strays(self) -> list[Row]:
+        home = self._home()
+        return [row for row in self._counted if row.device != home]
+
+    def _why_empty(self) -> str:
+        return f"It holds no tensors. {self._not_entered_note()}".strip()
+
+    def _not_entered_note(self) -> str:
+        named = ", ".join(self._not_entered[:_ODD_ONES_NAMED])
+        return named and f"Merely referred to, so not entered: {named}."
+
+    def _tables(self) -> tuple[Table, Table]:
+        groups, total = _by_device(self._rows), _size(self._rows) or 1
+        totals: list[list[str | Bar]] = [
+            [str(device), f"{len(rows):,}", Bar(format_bytes(_size(rows)), _size(rows) / total)]
+            for device, rows in sorted(groups.items(), key=lambda group: -len(group[1]))
+        ]
+        strays, counted = set(map(id, self._strays())), set(map(id, self._counted))
+        ordered = sorted(self._rows, key=lambda r: (id(r) not in strays, id(r) not in counted))
+        shown = [
+            [
+                _shortened(row.path),
+                str(row.device),
+                str(row.dtype).removeprefix("torch."),
+                str(list(row.shape)),
+                format_bytes(row.nbytes),
+                "stray" if id(row) in strays else "" if id(row) in counted else "belongs here",
+            ]
+            for row in ordered[:_ROWS_SHOWN]
+        ]
+        hidden = len(ordered) - len(shown)
+        more = f"... and {hidden:,} more; iterate to see them all." if hidden else ""
+        note = f"{more} {self._not_entered_note()}".strip()
+        return (
+            Table(("device", "tensors", "size"), totals),
+            Table(("path", "device", "dtype", "shape", "size", ""), shown, note),
+        )
+
+
+def where(obj: object) -> Report:
+    """List each tensor in a batch, model or optimizer: its path, device, dtype, shape and bytes."""
+    return Report(obj)
+
+
+def device_of(obj: object) -> torch.device:
+    """The one device that `obj` is on. What belongs on the CPU (a step count) is ignored."""
+    if isinstance(obj, Tensor):
+        return obj.device
+    devices = {tensor.device for tensor in Walk(obj).every_tensor().values()}
+    if len(devices) == 1:
+        return devices.pop()  # without the cost of spelling out paths
+    report, kind = Report(obj), type(obj).__name__
+    if not report._rows:
+        raise PlacementError(
+            f"This {kind} is on no device. {report._why_empty()} "
+            "Use get_device() for the default device."
+        )
+    home, strays = report._home(), report._strays()
+    if not strays:
+        return home
+    odd = [f"{printable(row.path)} is on {row.device}" for row in strays[:_ODD_ONES_NAMED]]
+    if len(strays) > len(odd):
+        odd.append(f"{len(strays) - len(odd)} more are elsewhere")
+    raise PlacementError(
+        f"This {kind} is on several devices: most of it is on {home}, but {', '.join(odd)}. "
+        "Gather it with to_device(obj), or see all of it with where(obj)."
+    )
+
+
+def _extent(tensor: Tensor) -> tuple[tuple[int, ...], int]:
+    if torch.nn.parameter.is_lazy(tensor):
+        return torch.Size(), 0
+    if tensor.is_nested:  # it has no one shape
+        return torch.Size([tensor.size(0)]), tensor.numel() * tensor.element_size()
+    if tensor.layout is torch.sparse_coo:
+        return tensor.shape, tensor._values().nbytes + tensor._indices().nbytes
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = (tensor.values(), tensor.crow_indices(), tensor.col_indices())
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = (tensor.values(), tensor.ccol_indices(), tensor.row_indices())
+    else:
+        return tensor.shape, tensor.numel() * tensor.element_size()
+    return tensor.shape, sum(part.nbytes for part in parts)
+
+
+def _by_device(rows: list[Row]) -> dict[torch.device, list[Row]]:
+    groups: dict[torch.device, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(row.device, []).append(row)
+    return groups
+
+
+def _size(rows: list[Row]) -> int:
+    return sum(row.nbytes for row in rows)
+
+
+def _shortened(path: str) -> str:
+    return path if len(path) <= 80 else f"{path[:30]}...{path[-47:]}"
