@@ -18,6 +18,7 @@ from placement._move.shapes import (
     ARRAY,
     ATOMS,
     BACK_REFERENCE,
+    DEVICE_NOTES,
     INERT,
     MAPPINGS,
     MODULE,
@@ -175,7 +176,7 @@ class Walk:
             parts = [*parts, ("data", attributes.get("data"))]  # where their items live
         self._meet(holder, ATTRIBUTE, parts, context, depth)
         if shape.names_its_device:
-            for name in ("device", "_device", "dtype"):
+            for name in DEVICE_NOTES:
                 if type(attributes.get(name)) in (torch.device, torch.dtype):
                     self.notes.append((holder, name, attributes[name]))
 

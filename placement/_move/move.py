@@ -16,8 +16,10 @@ from placement._info import Target
 from placement._move import modules, plain, self_movers
 from placement._move.collect import Walk
 from placement._move.copier import Copier, check_dtype
+from placement._move.packing import MIN_TENSORS
 from placement._move.paths import Paths
 from placement._move.rebuild import rebuild
+from placement._move.shapes import SHAPES
 from placement._move.undo import Undo
 
 
@@ -46,23 +48,44 @@ def move(
         from placement._move.compiled import move_in_graph
 
         return move_in_graph(root, target, dtype, non_blocking, skip_keys, arrays, move)
-    if type(root) in plain.CONTAINERS and type(skip_keys) is tuple and not (skip_keys or arrays):
+    is_plain = type(root) in plain.CONTAINERS or SHAPES[type(root)].is_simple_record
+    if is_plain and skip_keys == () and not arrays:
         strays: dict[int, Tensor] = {}
         seen: dict[int, Any] = {}
         try:
             if not plain.collect(root, target.device, dtype, strays, seen):
                 return root
-        except plain.NotPlain:
+        except (plain.NotPlain, RecursionError):
             pass
         else:
-            copier = Copier(target, dtype, non_blocking)
+            if len(strays) >= MIN_TENSORS or dtype or not target.has_float64:
+                return plain.rebuild(root, seen, _copies(strays, root, target, dtype, non_blocking))
+            # For a handful of tensors, even making a Copier would show in the time.
+            device, late = target.device, target.async_is_safe if non_blocking else False
             try:
-                copier.copy_all(strays)
+                for key, tensor in strays.items():
+                    strays[key] = tensor.to(device, None, late)
             except BaseException as error:
-                _fail(error, Walk(root), copier)
+                _fail(error, strays, Walk(root), tensor, target)
                 raise
-            return plain.rebuild(root, seen, copier.copies)
+            return plain.rebuild(root, seen, strays)
     return Move(root, Copier(target, dtype, non_blocking), as_key_set(skip_keys), arrays).run()
+
+
+def _copies(
+    strays: dict[int, Tensor],
+    root: object,
+    target: Target,
+    dtype: torch.dtype | None,
+    non_blocking: bool,
+) -> dict[int, Tensor]:
+    copier = Copier(target, dtype, non_blocking)
+    try:
+        copier.copy_all(strays)
+    except BaseException as error:
+        _fail(error, copier.copies, Walk(root), copier.current, target)
+        raise
+    return copier.copies
 
 
 class Move:
@@ -103,7 +126,8 @@ class Move:
                     self._undo.restore()
                     modules.renew_rnn_weights(self._undo)
                     self._undo = None
-            _fail(error, self._walk, self._copier)
+            copier = self._copier
+            _fail(error, copier.copies, self._walk, copier.current, copier.target)
             raise
 
     def _run(self) -> Any:
@@ -227,9 +251,11 @@ def _warn_of_bystanders(walk: Walk, copier: Copier) -> None:
             return
 
 
-def _fail(error: BaseException, walk: Walk, copier: Copier) -> None:
+def _fail(
+    error: BaseException, copies: dict[int, Tensor], walk: Walk, culprit: object, target: Target
+) -> None:
     """Say where the error arose, and free the copies that its traceback would keep alive."""
-    copier.copies.clear()
+    copies.clear()
     libraries = (PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
     traceback = error.__traceback__
     while traceback:
@@ -237,6 +263,5 @@ def _fail(error: BaseException, walk: Walk, copier: Copier) -> None:
             with suppress(RuntimeError):  # a frame that is still running
                 traceback.tb_frame.clear()
         traceback = traceback.tb_next
-    if isinstance(error, Exception) and copier.current is not None:
-        path = Paths(walk).of(copier.current)
-        add_to_message(error, f"(while moving {path} to {copier.target.device})")
+    if isinstance(error, Exception) and culprit is not None:
+        add_to_message(error, f"(while moving {Paths(walk).of(culprit)} to {target.device})")

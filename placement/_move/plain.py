@@ -1,7 +1,7 @@
-"""The short way through a move, for the usual batch: dicts, lists and tuples of plain tensors.
+"""The short way through a move, for the usual batch: containers and records of plain tensors.
 
-It takes the same three steps as the general way, without remembering paths. At anything else it
-gives up, before it has copied a byte.
+It takes the same three steps as the general way, but remembers no paths and handles no cycles. At
+anything unusual it gives up, before it has copied.
 """
 
 from __future__ import annotations
@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from placement._move.shapes import ARRAY, ATOMS, INERT, SHAPES
+from placement._move import access
+from placement._move.collect import MAX_DEPTH
+from placement._move.shapes import ARRAY, ATOMS, DEVICE_NOTES, INERT, MAPPINGS, SHAPES
 
 CONTAINERS = frozenset({dict, list, tuple})
-_MAX_DEPTH = 16
+_BEING_COLLECTED = object()
 
 
 class NotPlain(Exception):
@@ -22,19 +24,20 @@ class NotPlain(Exception):
 
 
 def collect(
-    container: Any,
+    holder: Any,
     device: torch.device,
     dtype: torch.dtype | None,
     strays: dict[int, Tensor],
     seen: dict[int, Any],
-    depth: int = 0,
+    depth: int = 1,
 ) -> bool:
-    """Add to `strays` what must be copied, and return whether there is any in `container`.
+    """Add to `strays` what must be copied, and return whether there is any in `holder`.
 
-    `seen` gets each inner container that holds a stray, after those inside it, and None for others.
+    `seen` gets each inner holder of a stray, after those inside it, and None for the others.
     """
-    values = container.values() if type(container) is dict else container
-    if len(container) > 32 and ATOMS.issuperset(map(type, values)):
+    cls = type(holder)
+    values = holder.values() if cls is dict else holder if cls in CONTAINERS else _values(holder)
+    if len(values) > 32 and ATOMS.issuperset(map(type, values)):
         return False
     holds_stray = False
     for value in values:
@@ -47,14 +50,17 @@ def collect(
                 holds_stray = True
         elif cls in ATOMS:
             pass
-        elif cls in CONTAINERS:
+        elif cls in CONTAINERS or SHAPES[cls].is_simple_record:
             key = id(value)
             if key not in seen:
-                if depth == _MAX_DEPTH or value is container:  # a cycle ends up here too
+                if depth == MAX_DEPTH:
                     raise NotPlain
-                seen[key] = (
-                    value if collect(value, device, dtype, strays, seen, depth + 1) else None
-                )
+                seen[key] = _BEING_COLLECTED
+                holds = collect(value, device, dtype, strays, seen, depth + 1)
+                del seen[key]
+                seen[key] = value if holds else None
+            elif seen[key] is _BEING_COLLECTED:
+                raise NotPlain
             if seen[key] is not None:
                 holds_stray = True
         elif SHAPES[cls].role not in (INERT, ARRAY):
@@ -62,11 +68,48 @@ def collect(
     return holds_stray
 
 
+def _values(record: Any) -> list[Any]:
+    shape = SHAPES[type(record)]
+    base, values = shape.container, []
+    if base:
+        values += base.values(record) if base in MAPPINGS else base.__iter__(record)
+    if shape.has_dict:
+        attributes = access.attributes(record)
+        if shape.names_its_device and not attributes.keys().isdisjoint(DEVICE_NOTES):
+            raise NotPlain
+        values += attributes.values()
+    return values
+
+
 def rebuild(root: Any, seen: dict[int, Any], new: dict[int, Any]) -> Any:
-    replaced = new.get
-    for container in (*seen.values(), root):
-        if type(container) is dict:
-            new[id(container)] = {key: replaced(id(v), v) for key, v in container.items()}
-        elif container is not None:
-            new[id(container)] = type(container)(map(replaced, map(id, container), container))
-    return new[id(root)]
+    seen[id(root)] = root
+    for holder_id, holder in seen.items():
+        cls = type(holder)
+        if cls is dict:
+            clone = holder.copy()
+            for key, value in holder.items():
+                if id(value) in new:
+                    clone[key] = new[id(value)]
+        elif cls in CONTAINERS:
+            clone = cls(map(new.get, map(id, holder), holder))
+        elif holder is None:
+            continue
+        else:
+            clone = _rebuilt_record(holder, new)
+        new[holder_id] = clone
+    return clone
+
+
+def _rebuilt_record(record: Any, new: dict[int, Any]) -> Any:
+    shape = SHAPES[type(record)]
+    clone = access.with_items(record, new) if shape.is_immutable else access.shallow_copy(record)
+    if shape.container and not shape.is_immutable:
+        for key, value in access.items(record, shape):
+            if id(value) in new:
+                shape.container.__setitem__(clone, key, new[id(value)])
+    if shape.has_dict:
+        attributes = access.attributes(clone)
+        for name, value in access.attributes(record).items():
+            if id(value) in new:
+                attributes[name] = new[id(value)]
+    return clone

@@ -23,6 +23,7 @@ from typing import Any
 import torch
 from torch.distributions import Distribution, Transform
 from torch.distributions.constraints import Constraint
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
 # Roles. Plain integers, because the walk compares them in its inner loop.
@@ -37,6 +38,8 @@ OPTIMIZER = 7
 
 # Their `.to` leaves tensors behind, changes its input or casts integers, so we go round it.
 _PASSED_OVER = frozenset({"transformers", "tensordict", "torch_geometric"})
+# Their objects note their device in these attributes, which that `.to` would have updated.
+DEVICE_NOTES = ("device", "_device", "dtype")
 
 _NEVER_ENTERED = (
     *(type, FunctionType, BuiltinFunctionType, partial, ModuleType, Enum, abc.Iterator),
@@ -63,6 +66,7 @@ class Shape:
         "has_dict",
         "has_own_to",
         "is_immutable",
+        "is_simple_record",
         "names_its_device",
         "role",
         "slots",
@@ -80,9 +84,14 @@ class Shape:
         self.has_own_to = self.to_parameters is not None
         if self.role == OBJECT and not (self.has_dict or self.slots or self.has_own_to):
             self.role = INERT
-        # These keep a note of their device, which the `.to` that we pass over would update.
         self.names_its_device = self.role in (RECORD, OBJECT) and any(
             _package(base) in _PASSED_OVER for base in cls.__mro__
+        )
+        # Items and a `__dict__` are all that there is to it, so the short way can take it.
+        self.is_simple_record = (
+            self.role == RECORD
+            and self.container is not set
+            and not (self.slots or self.has_own_to or issubclass(cls, PackedSequence))
         )
 
     def _role(self, cls: type) -> int:
@@ -147,7 +156,7 @@ def _own_to_parameters(cls: type, role: int) -> list[inspect.Parameter] | None:
         return None
     owner = next((base for base in cls.__mro__ if "to" in vars(base)), None)
     # A packed sequence is a named tuple to us, so that it is packed and shared like one.
-    if owner in (None, torch.nn.Module, torch.nn.utils.rnn.PackedSequence):
+    if owner in (None, torch.nn.Module, PackedSequence):
         return None
     method = vars(owner)["to"]
     if not callable(method) or isinstance(method, (type, staticmethod)):
