@@ -1,0 +1,182 @@
+"""What a move costs apart from its copies, against other movers. Needs no accelerator."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import platform
+import statistics
+import subprocess
+import sys
+from collections import UserDict
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from accelerate.utils import send_to_device
+from lightning.fabric.utilities import move_data_to_device
+from timing import Ratio, microseconds, print_table, race, ratio
+from torch.utils._pytree import tree_map_only
+
+from placement import device_manager, get_device, to_device
+from placement.kernels import kernel
+
+PEERS = {
+    "accelerate": "send_to_device(x, device)",
+    "Lightning": "move_data_to_device(x, device)",
+    "pytree": "tree_map_only(Tensor, lambda t: t.to(device), x)",
+    "optree": "optree.tree_map(lambda t: t.to(device) if isinstance(t, Tensor) else t, x)",
+}
+NAMES = {
+    "Tensor": torch.Tensor,
+    "move_data_to_device": move_data_to_device,
+    "optree": optree,
+    "send_to_device": send_to_device,
+    "to_device": to_device,
+    "tree_map_only": tree_map_only,
+}
+BOTH = ("accelerate", "Lightning")
+
+
+@dataclasses.dataclass
+class Record:
+    a: torch.Tensor
+    b: torch.Tensor
+    c: torch.Tensor
+    d: torch.Tensor
+
+
+class Case(NamedTuple):
+    work: str
+    value: Any
+    device_id: int | str
+    by_hand: str
+    against: tuple[str, ...]  # the faster of these
+    goal: float
+    peers: tuple[str, ...] = tuple(PEERS)  # those that do this job at all
+
+
+def nested(count: int, device: torch.device | str = "cpu") -> dict[str, Any]:
+    return {
+        f"group{group}": {f"t{item}": torch.ones(8, device=device) for item in range(10)}
+        for group in range(count // 10)
+    }
+
+
+def cases() -> list[Case]:
+    there = get_device(0)
+    one = "x.to(device)"
+    flat = "{k: t.to(device) for k, t in x.items()}"
+    two_deep = "{g: {k: t.to(device) for k, t in d.items()} for g, d in x.items()}"
+    record = "type(x)(x.a.to(device), x.b.to(device), x.c.to(device), x.d.to(device))"
+    four = {name: torch.ones(8) for name in "abcd"}
+    ids = {"x": torch.ones(8), "ids": [n if n % 2 else str(n) for n in range(100_000)]}
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(300))).to(there)
+    return [
+        Case("one tensor, there", torch.ones(8, device=there), 0, one, ("by hand",), 0.85),
+        Case("dict of 4, there", to_device(four, 0), 0, flat, ("accelerate",), 0.25),
+        Case("1,000 nested, there", nested(1000, there), 0, two_deep, ("accelerate",), 0.25),
+        Case("one tensor to meta", torch.ones(8), "meta", one, BOTH, 1.05),
+        Case("dict of 4 to meta", four, "meta", flat, BOTH, 1.0),
+        Case("1,000 nested to meta", nested(1000), "meta", two_deep, BOTH, 1.0),
+        Case(
+            "a tensor and 100,000 ids to meta",
+            *(ids, "meta", "{**x, 'x': x['x'].to(device)}", ("accelerate",), 0.07),
+        ),
+        Case(
+            "dataclass of 4 to meta",
+            *(Record(**four), "meta", record, ("Lightning",), 0.5, ("Lightning",)),
+        ),
+        Case("UserDict of 4 to meta", UserDict(four), "meta", flat, BOTH, 1.0, BOTH),
+        Case("300 layers, there", model, 0, one, ("by hand",), 0.5, BOTH),
+    ]
+
+
+def against_peers() -> list[tuple[Case, Ratio]]:
+    results, ratio_rows, time_rows = [], [], []
+    columns = ["placement", "by hand", *PEERS]
+    for case in cases():
+        statements = {"placement": f"to_device(x, {case.device_id!r})", "by hand": case.by_hand}
+        statements |= {peer: PEERS[peer] for peer in case.peers}
+        times = race(statements, NAMES | {"x": case.value, "device": get_device(case.device_id)})
+        rival = min(case.against, key=lambda name: statistics.median(times[name]))
+        found = ratio(times["placement"], times[rival])
+        results.append((case, found))
+        verdict = "" if found.median <= case.goal else " (missed)"
+        ratio_rows.append([case.work, rival, str(found), f"{case.goal}{verdict}"])
+        time_rows.append(
+            [case.work, *(microseconds(times[c]) if c in times else "-" for c in columns)]
+        )
+    print_table(["Work", "Against", "Our time over theirs", "Goal"], ratio_rows)
+    print_table(["Microseconds a call", *columns], time_rows)
+    return results
+
+
+def chain(depth: int) -> Any:
+    value: Any = []
+    for _ in range(depth):
+        value = [torch.ones(8), value]
+    return value
+
+
+def import_share() -> Ratio:
+    code = (
+        "import time; a = time.perf_counter(); import torch; b = time.perf_counter(); "
+        "from placement import to_device; print(time.perf_counter() - b, b - a)"
+    )
+    runs = [subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(7)]
+    return ratio([float(run[0]) for run in runs], [float(run[1]) for run in runs])
+
+
+def other_costs() -> None:
+    rows = []
+    for work, small, large in (
+        ("10,000 tensors over 1,000", nested(1000), nested(10_000)),
+        ("depth 900 over depth 90", chain(90), chain(900)),
+    ):
+        statements = {name: f"to_device({name}, 'meta')" for name in ("small", "large")}
+        times = race(statements, NAMES | {"small": small, "large": large})
+        rows.append([work, str(ratio(times["large"], times["small"])), "15"])
+    rows.append(
+        ["`from placement import to_device` over `import torch`", str(import_share()), "0.05"]
+    )
+    names = {"choose": kernel(lambda a, b: None), "x": to_device(torch.ones(8), 0), "torch": torch}
+    times = race({"choice": "choose(x, x)", "add": "torch.add(x, x)"}, names)
+    choice = ratio(times["choice"], times["add"])
+    rows.append(["a kernel's choice over a small `torch.add`", str(choice), "1"])
+    print_table(["Cost", "Ratio", "Goal"], rows)
+
+
+def draw_chart(results: list[tuple[Case, Ratio]], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{case.work}\nagainst {' or '.join(case.against)}" for case, _ in results]
+    spread = [[r.median - r.low for _, r in results], [r.high - r.median for _, r in results]]
+    axes.barh(labels, [found.median for _, found in results], xerr=spread, color="#3b8eea")
+    axes.plot([case.goal for case, _ in results], labels, "|", color="#c0392b", ms=16, label="goal")
+    axes.tick_params(axis="y", labelsize=7)
+    axes.invert_yaxis()
+    axes.set_xlabel("our time over theirs (lower is better)")
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chart", help="where to write a picture of the ratios")
+    arguments = parser.parse_args()
+    packages = ", ".join(
+        f"{p} {version(p)}" for p in ("torch", "accelerate", "lightning", "optree")
+    )
+    print(f"{device_manager.info(0).name}; Python {platform.python_version()}, {packages}\n")
+    results = against_peers()
+    other_costs()
+    if arguments.chart:
+        draw_chart(results, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
