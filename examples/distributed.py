@@ -29,8 +29,11 @@ def main() -> None:
 
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if ranks > 1:
-        # Before set_device, since Neuron's backend must be the one to start its runtime.
-        dist.init_process_group(device_manager.distributed_backend)
+        # First of all, since on XLA and Neuron this is what binds a process to its device.
+        backend = device_manager.distributed_backend
+        if backend == "xla":
+            import torch_xla.distributed.xla_backend  # noqa: F401
+        dist.init_process_group(backend, init_method="xla://" if backend == "xla" else None)
     set_device()  # this rank's own
 
     device_manager.manual_seed(0)

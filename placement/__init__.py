@@ -6,7 +6,7 @@ Names load on first use, so importing this package imports no torch and reads no
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-__version__ = "0.1.0"
+from ._version import __version__ as __version__
 
 __all__ = [
     "DLDeviceType",

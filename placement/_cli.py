@@ -11,9 +11,9 @@ from dataclasses import fields
 from enum import Enum
 from typing import Any
 
-from placement import __version__
 from placement._errors import PlacementError, first_cause
 from placement._render import as_text, printable
+from placement._version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -56,10 +56,13 @@ def add_to_message(error: BaseException, text: str) -> None:
 
 def first_cause(error: BaseException) -> str:
     """Describe the error at the start of a chain: wrappers such as torch's hide the real one."""
-    seen = {id(error)}
+    chain = [error]
     while True:
-        earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-        if earlier is None or id(earlier) in seen:
-            return f"{type(error).__name__}: {error}".strip()
-        seen.add(id(earlier))
-        error = earlier
+        last = chain[-1]
+        earlier = last.__cause__ or (None if last.__suppress_context__ else last.__context__)
+        if earlier is None or any(earlier is each for each in chain):
+            break
+        chain.append(earlier)
+    # An error raised while another was being handled may be the real one, so it is kept.
+    told = [each for each in reversed(chain) if each.__cause__ is None] or [chain[-1]]
+    return ", and then ".join(f"{type(each).__name__}: {each}".strip() for each in told)

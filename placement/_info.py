@@ -116,7 +116,7 @@ class Target:
         self.has_float64 = True
         self.async_is_safe = False
         self.packs = False
-        # Offers Stream, Event, stream and current_stream, as torch.cuda does.
+        # Offers Stream, Event, device, stream and current_stream, as torch.cuda does.
         self.streams: Any = None
         self.is_capturing: Callable[[], bool] = lambda: False
         self.end_step: Callable[[], None] = lambda: None

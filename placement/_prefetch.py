@@ -112,7 +112,8 @@ class _Prefetcher(Generic[_Batch]):
         streams, side = self._target.streams, self._side_stream
         # The loader itself may have queued work on the consumer's stream.
         side.wait_stream(streams.current_stream(self._target.device))
-        with streams.stream(side):
+        # With the device current, leaving the stream starts no context on the one that was.
+        with streams.device(self._target.device.index), streams.stream(side):
             batch = self._move(source, non_blocking=True)
         arrived = streams.Event()
         arrived.record(side)
@@ -137,5 +138,6 @@ class _Prefetcher(Generic[_Batch]):
         return flight.batch
 
     def _dense_tensors(self, batch: object) -> list[torch.Tensor]:
+        # Others cannot be recorded. They are safe on the stream that the side stream waits for.
         tensors = Walk(batch, self._skip_keys).tensors.values()
         return [t for t in tensors if t.layout is torch.strided and not t.is_nested]

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, update_wrapper
 from importlib import import_module
+from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import torch
@@ -14,7 +15,8 @@ from torch.compiler import is_dynamo_compiling
 
 from placement._errors import PlacementError, first_cause, warn_once
 from placement._info import KernelBackend
-from placement._move.shapes import ATOMS
+from placement._move.collect import Walk
+from placement._move.shapes import ATOMS, RECORD, SHAPES
 from placement.manager import device_manager
 
 __all__ = ["KernelBackend", "kernel"]
@@ -80,13 +82,17 @@ class _Kernel(Generic[_P, _R]):
         has_function = any(map(callable, added))
         earlier = self._candidates.get(backend, [])
         kept = [c for c in earlier if c not in added and not (has_function and callable(c))]
-        self._candidates[backend] = kept + added
+        # The plain function always works, so anything after it would never be reached.
+        self._candidates[backend] = added + kept if backend is KernelBackend.torch else kept + added
         self._forget()
         return None
 
     def using(self, backend: KernelBackend | str) -> Callable[..., Any]:
         """One backend's implementation, which raises a `PlacementError` where it cannot run."""
         return partial(self._call_using, _as_backend(backend).value)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> str:
         return self._name  # pickled by name, as the function that it stands for is
@@ -172,11 +178,21 @@ def _accelerator_among(values: Iterable[Any]) -> torch.device | None:
         if isinstance(value, Tensor):
             if not value.is_cpu:
                 return value.device
-        elif type(value) not in ATOMS and isinstance(value, (list, tuple, dict)):
-            device = _accelerator_among(value.values() if isinstance(value, dict) else value)
-            if device is not None:
-                return device
+        elif type(value) not in ATOMS and (device := _accelerator_inside(value)) is not None:
+            return device
     return None
+
+
+def _accelerator_inside(value: Any) -> torch.device | None:
+    if isinstance(value, torch.device):
+        return None if value.type == "cpu" else value
+    if isinstance(value, (list, tuple, dict)):
+        return _accelerator_among(value.values() if isinstance(value, dict) else value)
+    if is_dynamo_compiling():  # which cannot trace the walk
+        fields = vars(value) if hasattr(value, "__dataclass_fields__") else {}
+        return _accelerator_among(fields.values())
+    is_record = SHAPES[type(value)].role == RECORD
+    return _accelerator_among(Walk(value).tensors.values()) if is_record else None
 
 
 def _device_of_arrays(values: Iterable[Any]) -> torch.device:

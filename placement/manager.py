@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -49,6 +49,8 @@ class DeviceManager:
         self._state: Resolver | None = None
         # Keyed by type first, since 1, 1.0 and True are equal. None marks a changing answer.
         self._known: dict[type, dict[Any, Target | None]] = {}
+        # Where the default follows torch's current device: how to read that, and each answer.
+        self._changing_default: tuple[Callable[[], int], dict[int, Target]] | None = None
         self._known_in_graphs: dict[str, Target] = {}
         self._targets: dict[tuple[Vendor, int], Target] = {}
         self._dependents: weakref.WeakSet[Any] = weakref.WeakSet()  # each has a _forget()
@@ -61,7 +63,8 @@ class DeviceManager:
     @property
     def distributed_backend(self) -> str:
         """What to pass to `torch.distributed.init_process_group`."""
-        return self._backend()[0].distributed_backend
+        with self._lock:
+            return self._resolver.default_vendor().distributed_backend
 
     @property
     def gpu_vendor(self) -> GPUVendor:
@@ -77,8 +80,7 @@ class DeviceManager:
     def compile_options(self) -> dict[str, Any]:
         """Options for `torch.compile(model, **options)`."""
         with self._lock:
-            default = self._resolver.default
-        return dict((default.vendor if default else self._backend()[0])._compile_options)
+            return dict(self._resolver.default_vendor()._compile_options)
 
     def get_all_devices(self) -> list[int]:
         """The accelerators' indices."""
@@ -103,17 +105,17 @@ class DeviceManager:
 
     def info(self, device_id: DeviceId = None) -> DeviceInfo:
         """Describe a device. May start its runtime, so call it after any fork."""
-        vendor, index, _ = self._choose(device_id)
+        vendor, index, _ = self._choose(device_id, on_purpose=True)
         return vendor._info(index)
 
     def memory(self, device_id: DeviceId = None) -> tuple[int, int] | None:
         """Free and total bytes now, or None where the stack doesn't say. May start its runtime."""
-        vendor, index, _ = self._choose(device_id)
+        vendor, index, _ = self._choose(device_id, on_purpose=True)
         return vendor._memory(index)
 
     def synchronize(self, device_id: DeviceId = None) -> None:
         """Wait until the device has done all that was asked of it. Starts its runtime."""
-        vendor, index, _ = self._choose(device_id)
+        vendor, index, _ = self._choose(device_id, on_purpose=True)
         vendor._synchronize(index)
 
     def empty_cache(self) -> None:
@@ -136,7 +138,7 @@ class DeviceManager:
         """Forget what was detected and chosen."""
         with self._lock:
             if self._state:
-                self._state.release()
+                self._state.auto.release()
             self._replace_state(None)
 
     def __repr__(self) -> str:
@@ -179,6 +181,7 @@ class DeviceManager:
     def _forget_answers(self) -> None:
         self._known.clear()
         self._known_in_graphs.clear()
+        self._changing_default = None
 
     @contextmanager
     def _overridden(self, backend: str) -> Iterator[None]:
@@ -204,23 +207,34 @@ class DeviceManager:
         with self._lock:
             return self._resolver.vendors_in_use()
 
-    def _choose(self, device_id: DeviceId, min_free: int = 0) -> Choice:
+    def _choose(self, device_id: DeviceId, *, on_purpose: bool = False) -> Choice:
         with self._lock:
-            return self._resolver.resolve(device_id, min_free)
+            return self._resolver.resolve(device_id, on_purpose=on_purpose)
 
     def _target(self, device_id: DeviceId) -> Target:
         if is_dynamo_compiling() and self is device_manager:
             return _target_in_graph(device_id)
+        changing = self._changing_default if device_id is None else None
+        if changing and (target := changing[1].get(changing[0]())):
+            return target
         with self._lock:
-            vendor, index, lasting = self._choose(device_id)
-            vendor._refuse_if_forked()
-            target = self._targets.get((vendor, index))
-            if target is None:
-                target = self._targets[vendor, index] = vendor._target(index)
-                target.source_target = self._source_target
+            vendor, _, lasting = choice = self._choose(device_id)
+            target = self._target_of(choice)
             if device_id is None or type(device_id) in (int, str, torch.device):
                 self._known.setdefault(type(device_id), {})[device_id] = target if lasting else None
+            if device_id is None and not lasting:
+                self._changing_default = self._changing_default or (vendor._current_index, {})
+                self._changing_default[1][vendor._current_index()] = target
         return target
+
+    def _target_of(self, choice: Choice) -> Target:
+        vendor, index, _ = choice
+        vendor._refuse_if_forked()
+        with self._lock:
+            if (vendor, index) not in self._targets:
+                target = self._targets[vendor, index] = vendor._target(index)
+                target.source_target = self._source_target
+            return self._targets[vendor, index]
 
     def _source_target(self, device: torch.device) -> Target | None:
         try:
@@ -247,6 +261,8 @@ def _after_fork() -> None:
     for manager in _managers_in_use:
         manager._lock = threading.RLock()  # the thread that held it is not in this process
         manager._forget_answers()
+        if manager._state:
+            manager._state.forget_rank()
 
 
 device_manager = DeviceManager()
@@ -264,7 +280,9 @@ def _target_in_graph(device_id: DeviceId) -> Target:
 
 
 def _resolve_for_graph(device_id: DeviceId) -> None:
-    device_manager._known_in_graphs[str(device_id)] = device_manager._target(device_id)
+    # Kept apart from `_known`: the tracer may start again, and must then take the same path.
+    target = device_manager._target_of(device_manager._choose(device_id))
+    device_manager._known_in_graphs[str(device_id)] = target
 
 
 def get_device(

@@ -15,8 +15,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from placement import __version__
 from placement._render import printable
+from placement._version import __version__
 
 TIME_LIMIT = 45  # seconds for each child
 

@@ -68,6 +68,9 @@ def _explanation(error: BaseException) -> list[str]:
     # A temporary is gone, but it must be on the device that nothing else accounts for.
     temporaries = [suspect for suspect in suspects if suspect.kind == "temporary"]
     accounted = {s.device for s in suspects if s.is_operand and s.kind != "inner"}
+    doubtful = [suspect for suspect in temporaries if suspect.made_from != {home}]
+    if 0 < len(doubtful) < len(temporaries):  # the others come from tensors that are in place
+        temporaries, accounted = doubtful, accounted | {home}
     left = {*mentioned, *(s.device for s in suspects if s.kind == "inner")} - accounted
     deduced = left.pop() if len(left) == 1 and len(temporaries) == 1 else None
 
@@ -78,7 +81,7 @@ def _explanation(error: BaseException) -> list[str]:
     for suspect in suspects:
         if suspect.kind == "inner" and deduced == suspect.device:
             continue
-        device = suspect.device or deduced
+        device = suspect.device or (deduced if any(suspect is t for t in temporaries) else None)
         line = f"  `{suspect.name}` is " + (f"on {device}" if device else "a temporary")
         if device and device != home and not is_cpu_scalar(suspect.tensor):
             fixes.append(suspect)

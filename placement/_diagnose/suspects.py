@@ -27,6 +27,7 @@ class Suspect(NamedTuple):
     kind: Literal["variable", "temporary", "weight", "attribute", "state", "inner"]
     owner: str = ""  # what the user would pass to to_device
     is_operand: bool = True  # rather than an ingredient of a temporary
+    made_from: frozenset[torch.device | None] = frozenset()  # where a temporary's ingredients are
 
     @property
     def device(self) -> torch.device | None:
@@ -91,7 +92,9 @@ def _on_the_line(
             yield _describe_tensor(text, operand, value, frame)._replace(is_operand=is_operand)
         elif value is UNKNOWN:
             if is_operand and not isinstance(operand, ast.Name):
-                yield Suspect(text, None, "temporary")
+                ingredients = _on_the_line(operand, frame, (), is_operand=True)
+                devices = frozenset(each.device for each in ingredients)
+                yield Suspect(text, None, "temporary", made_from=devices)
             yield from _on_the_line(operand, frame, involved, is_operand=False)
         elif is_operand and not _is(value, ModuleType):
             yield from _inside(text, value, involved)

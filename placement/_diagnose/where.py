@@ -33,9 +33,12 @@ class Report:
         paths = Paths(walk)
         self._rows: list[Row] = []
         self._counted: list[Row] = []  # all but those that belong on the CPU
+        self._weights: list[Row] = []
         for key, tensor in walk.every_tensor().items():
             row = Row(paths.of(tensor), tensor.device, tensor.dtype, *_extent(tensor))
             self._rows.append(row)
+            if key in walk.registered or key in walk.optimized:
+                self._weights.append(row)
             if not (walk.counters.get(key) and tensor.is_cpu):
                 self._counted.append(row)
         self._not_entered = [paths.of(bystander) for bystander in walk.bystanders]
@@ -53,8 +56,9 @@ class Report:
         return as_html(*self._tables()) if self._rows else None
 
     def _home(self) -> torch.device:
-        """Where most of it is. An accelerator wins a tie."""
-        groups = _by_device(self._counted or self._rows)
+        """Where most of it is. Weights count first, and CPU scalars last."""
+        solid = [row for row in self._counted if row.shape or row.device.type != "cpu"]
+        groups = _by_device(self._weights or solid or self._counted or self._rows)
         return max(groups, key=lambda d: (len(groups[d]), d.type != "cpu", _size(groups[d])))
 
     def _strays(self) -> list[Row]:

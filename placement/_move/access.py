@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
-from placement._move.shapes import MAPPINGS, SHAPES, DictValues, Shape
+from placement._move.shapes import MAPPINGS, SHAPES, STORAGE_NOTES, DictValues, Shape
 
 # How a holder reaches a part.
 ITEM = 0
@@ -75,7 +75,9 @@ def shallow_copy(original: Any) -> Any:
     cls = type(original)
     shape = SHAPES[cls]
     base = shape.container
-    if base is None:
+    if issubclass(cls, BaseException):
+        clone = cls.__new__(cls, *original.args)
+    elif base is None:
         try:
             clone = (SimpleNamespace if issubclass(cls, SimpleNamespace) else object).__new__(cls)
         except TypeError:  # it has state in C, which only its own protocol can copy
@@ -94,15 +96,15 @@ def shallow_copy(original: Any) -> Any:
     return _with_state_of(original, clone, shape)
 
 
-def with_items(original: Any, new: dict[int, Any]) -> Any:
-    """Make an immutable object again, with the replacements in `new` for what it holds."""
+def with_items(original: Any, changed: dict[Any, Any]) -> Any:
+    """Make an immutable object again, with new items at the keys or positions in `changed`."""
     cls = type(original)
     if cls is weakref.ref:
-        return weakref.ref(new[id(original())])
+        return weakref.ref(changed[None])
     if cls is MethodType:
-        return MethodType(original.__func__, new[id(original.__self__)])
+        return MethodType(original.__func__, changed[None])
     shape = SHAPES[cls]
-    pairs = [(key, new.get(id(value), value)) for key, value in items(original, shape)]
+    pairs = [(key, changed.get(key, value)) for key, value in items(original, shape)]
     if cls is MappingProxyType:
         return MappingProxyType(dict(pairs))
     values = [value for _, value in pairs]
@@ -121,11 +123,22 @@ def _with_state_of(original: Any, clone: Any, shape: Shape) -> Any:
             object.__setattr__(clone, "__dict__", clone)
         else:
             attributes(clone).update(attributes(original))
+        if shape.is_passed_over:
+            _detach_from_original(attributes(clone))
     for name, value in filled_slots(original, shape) if shape.slots else ():
         # Such slots extend `__dict__` (pydantic's extra fields), so a copy needs its own.
         is_bookkeeping = name.endswith("__") and type(value) in (dict, set)
         shape.slots[name].__set__(clone, value.copy() if is_bookkeeping else value)
     return clone
+
+
+def _detach_from_original(state: dict[str, Any]) -> None:
+    """Do for a copy what the `.to` that we passed over would have done."""
+    for name, value in list(state.items()):
+        if name in STORAGE_NOTES:
+            del state[name]
+        elif type(value) is dict:  # its items live there, so adding one would change the original
+            state[name] = value.copy()
 
 
 def _copied_by_protocol(original: Any) -> Any:

@@ -25,6 +25,7 @@ from placement._move.shapes import (
     OBJECT,
     OPTIMIZER,
     SHAPES,
+    STORAGE_NOTES,
     TENSOR,
     Shape,
 )
@@ -46,9 +47,10 @@ _HOST_COUNTERS = ("step", "mu_product")
 class Walk:
     """All that is inside `root`. Every table is keyed by `id`, in the order of discovery.
 
-    `built` says that `root` was just constructed, so it owns its attributes and is changed in
-    place. `leave` holds the ids of things to pass over. An object with a `to` of its own is
-    entered only where `enters` says so. A module that `trace_mover` claims is never entered.
+    `built` says that `root` was just constructed, so it owns its attributes, and `in_place` that
+    it is to be changed rather than copied. `leave` holds the ids of things to pass over. An object
+    with a `to` of its own is entered only where `enters` says so. A module that `trace_mover`
+    claims is never entered.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Walk:
         skip_keys: Collection[Any] = (),
         *,
         built: bool = False,
+        in_place: bool = False,
         leave: Collection[int] = (),
         enters: Callable[[object], bool] = lambda _: True,
         trace_mover: Callable[[Module], Callable[[], None] | None] | None = None,
@@ -76,10 +79,12 @@ class Walk:
         self.registered: dict[int, tuple[Tensor, Module, str]] = {}  # parameters and buffers
         self.trainable: dict[int, Tensor] = {}  # unregistered, yet must keep their identity
         self.optimized: dict[int, Tensor] = {}
+        self.state_owners: dict[int, Tensor] = {}  # the parameter that a state tensor is for
         self.counters: dict[int, bool] = {}  # never cast; true if it belongs on the CPU
 
         self._skip_keys, self._built, self._leave = skip_keys, built, leave
         self._enters, self._trace_mover = enters, trace_mover
+        self._root_in_place = in_place
         self._back_references: list[Any] = []
         self._queues: tuple[list[tuple[Any, Shape, int]], ...] = ([], [], [], [])
         self._run()
@@ -87,11 +92,13 @@ class Walk:
     def _run(self) -> None:
         # Breadth first and without recursion, so that depth cannot overflow the stack.
         root, shape = self.root, SHAPES[type(self.root)]
+        # Only what is changed in place can be entered whatever it is, since it needs no copy.
         is_data = shape.role not in (TENSOR, ARRAY, MODULE, OPTIMIZER)
-        if self._built and is_data and id(root) not in self._leave:
+        is_owner = self._root_in_place or (shape.role == OBJECT and not shape.has_own_to)
+        if self._built and is_data and is_owner and id(root) not in self._leave:
             self.objects[id(root)], self.links[id(root)] = root, []
             self._queues[_PASSED].append((root, shape, 1))
-            if not shape.is_immutable and type(root) is not shape.container:
+            if self._root_in_place:
                 self.in_place.add(id(root))
         else:
             self._meet(None, MANAGED, [(None, root)], _PASSED, 0)
@@ -174,11 +181,12 @@ class Walk:
         parts = self._unskipped(attributes.items())
         if "data" in self._skip_keys and issubclass(type(holder), (UserDict, UserList)):
             parts = [*parts, ("data", attributes.get("data"))]  # where their items live
-        self._meet(holder, ATTRIBUTE, parts, context, depth)
-        if shape.names_its_device:
+        if shape.is_passed_over:
+            parts = [part for part in parts if part[0] not in STORAGE_NOTES]
             for name in DEVICE_NOTES:
                 if type(attributes.get(name)) in (torch.device, torch.dtype):
                     self.notes.append((holder, name, attributes[name]))
+        self._meet(holder, ATTRIBUTE, parts, context, depth)
 
     def _items(self, holder: Any, shape: Shape) -> Iterable[tuple[Any, Any]]:
         base = shape.container
@@ -232,6 +240,7 @@ class Walk:
                 for name, value in state.get(parameter, {}).items():
                     if not isinstance(value, Tensor):
                         continue
+                    self.state_owners[id(value)] = parameter
                     if name in _HOST_COUNTERS or value.dim() < min(parameter.dim(), 1):
                         self.counters[id(value)] = on_host and name in _HOST_COUNTERS
         # A wrapper may offer the first two as properties.

@@ -99,6 +99,8 @@ class Copier:
             options["dtype"] = dtype
         moved: Tensor = tensor.to(self.device or tensor.device, **options)
         if type(moved) is type(tensor) is not Tensor:
-            for name, value in vars(tensor).items():
-                vars(moved).setdefault(name, value)
+            self.copies[id(tensor)] = moved  # first, in case an attribute leads back to it
+            for name in vars(tensor).keys() - vars(moved).keys():
+                value = vars(tensor)[name]
+                vars(moved)[name] = self.copy(value) if isinstance(value, Tensor) else value
         return moved

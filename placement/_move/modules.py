@@ -6,12 +6,12 @@ which splits tied weights and orphans optimizers. We hand their data back to the
 
 from __future__ import annotations
 
-import weakref
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.nn import Module, Parameter, RNNBase
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
@@ -55,29 +55,23 @@ def has_own_methods(walk: Walk) -> bool:
 
 
 def move_modules(
-    walk: Walk, loose: list[Any], copier: Copier, undo: Undo, *, any_strays: bool
+    walk: Walk, loose: list[Tensor], copier: Copier, undo: Undo, *, any_strays: bool
 ) -> dict[int, Tensor]:
     """Move the walk's modules and `loose` parameters. Return those that had to be replaced."""
-    holder = Module()
-    holder._parameters.update({str(number): tensor for number, tensor in enumerate(loose)})
-    undo.save_modules(walk.modules)
     kept = _passed_over(walk, undo) - set(map(id, loose))
-    undo.save_modules([holder])
+    undo.save_parameters(loose)
+    stand_ins = [(t, _stand_in(t, copier)) for t in loose if copier.changes(t)]
+    kept.update(map(id, loose))  # one may be a buffer too
 
     def convert(tensor: Tensor) -> Tensor:
         return tensor if id(tensor) in kept else copier.copy(tensor)
 
-    def call_own_to(module: Module) -> None:
-        copier.current = module
-        with _Rerouted(copier, kept) if kept or any_strays else nullcontext():
-            self_movers.call_to(module, copier)
-        copier.current = None
-
     children = {id(child) for module in walk.modules for child in module._modules.values()}
     with_own_to = _outermost_with_own_to(walk) if copier.device else []
+    # An inner module's `to` is not left in charge: torch never calls it, so it may move nothing.
     in_charge = [module for module in with_own_to if id(module) not in children]
     moved = {id(inner) for module in in_charge for inner in module.modules()}
-    for module in (*walk.modules, holder):
+    for module in walk.modules:
         if id(module) in moved:
             continue
         if type(module)._apply is Module._apply:
@@ -85,10 +79,35 @@ def move_modules(
         else:
             module._apply(convert)
             moved.update(map(id, module.modules()))
-    # An inner module's `to` is not left in charge: torch never calls it, so it may move nothing.
+
     for module in with_own_to:
-        call_own_to(module)
-    return _mend(undo)
+        copier.current = module
+        with _Rerouted(copier, kept) if kept or any_strays else nullcontext():
+            result = self_movers.call_to(module, copier, with_dtype=True)
+        copier.current = None
+        if isinstance(result, Module) and result is not module:  # it moved a copy instead
+            module._apply(convert)
+        _cast_what_is_left(module, copier, kept)
+    return _mend(undo, stand_ins)
+
+
+def _stand_in(tensor: Tensor, copier: Copier) -> Tensor:
+    """What `_apply` would make of a parameter, for one that is in no module's table."""
+    with torch.no_grad():
+        data = copier.copy(tensor)
+        grad = None if tensor.grad is None else copier.copy(tensor.grad)
+    stand_in = Parameter(data, False) if isinstance(tensor, Parameter) else data
+    stand_in.requires_grad_(tensor.requires_grad).grad = grad
+    return stand_in
+
+
+def _cast_what_is_left(module: Module, copier: Copier, kept: set[int]) -> None:
+    if copier.dtype is None:
+        return
+    caster = Copier(copier.target, copier.dtype, False, cast_only=True)
+    tensors = (*module.parameters(), *module.buffers())
+    if any(id(tensor) not in kept and caster.changes(tensor) for tensor in tensors):
+        module._apply(lambda tensor: tensor if id(tensor) in kept else caster.copy(tensor))
 
 
 def _outermost_with_own_to(walk: Walk) -> list[Module]:
@@ -128,7 +147,11 @@ class _Rerouted(TorchFunctionMode):
             device, dtype = [*args[1:], None, None][:2]
             if id(tensor) in self._kept:
                 return tensor
-            is_plain_move = not kwargs and dtype is None and type(tensor) in (Tensor, Parameter)
+            is_plain_move = (
+                not kwargs
+                and dtype in (None, self._copier.dtype)
+                and type(tensor) in (Tensor, Parameter)
+            )
             if is_plain_move and not isinstance(device, Tensor) and device == self._copier.device:
                 module = self._copier.current
                 moved = self._copier.copy(tensor)
@@ -137,8 +160,8 @@ class _Rerouted(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _mend(undo: Undo) -> dict[int, Tensor]:
-    final: dict[int, Any] = {}
+def _mend(undo: Undo, stand_ins: list[tuple[Tensor, Tensor]]) -> dict[int, Tensor]:
+    final: dict[int, Any] = {id(old): succeed(old, new) for old, new in stand_ins}
     for saved in undo.modules.values():
         parameters = saved.module._parameters
         for name, current in list(parameters.items()):
@@ -158,13 +181,3 @@ def relink(optimizer: Optimizer, replaced: dict[int, Tensor], undo: Undo) -> Non
     state = {replaced.get(id(key), key): value for key, value in optimizer.state.items()}
     optimizer.state.clear()
     optimizer.state.update(state)
-
-
-def renew_rnn_weights(undo: Undo) -> None:
-    """An RNN keeps its own list of its weights. torch's way to renew that would allocate."""
-    for saved in undo.modules.values():
-        if isinstance(saved.module, RNNBase):
-            rnn = saved.module
-            weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
-            references = [None if weight is None else weakref.ref(weight) for weight in weights]
-            vars(rnn).update(_flat_weights=weights, _flat_weight_refs=references)

@@ -116,12 +116,23 @@ def _loads(
 
 
 def _upload(tensors: list[Tensor], target: Target, copier: _Copier) -> None:
+    stream = target.streams.current_stream(target.device)
+    # A queued download may still be filling pinned memory. `.to` would read it after that, in the
+    # stream's order, but the host reads it now.
+    if not stream.query():
+        pageable = [tensor for tensor in tensors if not tensor.is_pinned()]
+        if copier.non_blocking:
+            tensors = pageable
+        elif len(pageable) < len(tensors):
+            stream.synchronize()
+    if len(tensors) < MIN_TENSORS:
+        return
     try:
         for load in _loads(tensors, copier.dtype_for):
             _upload_load(load, target, copier)
     finally:
         if not copier.non_blocking:  # as after a blocking copy, any stream may read the results
-            target.streams.current_stream(target.device).synchronize()
+            stream.synchronize()
 
 
 def _upload_load(load: list[_Run], target: Target, copier: _Copier) -> None:

@@ -75,7 +75,7 @@ def _values(record: Any) -> list[Any]:
         values += base.values(record) if base in MAPPINGS else base.__iter__(record)
     if shape.has_dict:
         attributes = access.attributes(record)
-        if shape.names_its_device and not attributes.keys().isdisjoint(DEVICE_NOTES):
+        if shape.is_passed_over and not attributes.keys().isdisjoint(DEVICE_NOTES):
             raise NotPlain
         values += attributes.values()
     return values
@@ -102,11 +102,14 @@ def rebuild(root: Any, seen: dict[int, Any], new: dict[int, Any]) -> Any:
 
 def _rebuilt_record(record: Any, new: dict[int, Any]) -> Any:
     shape = SHAPES[type(record)]
-    clone = access.with_items(record, new) if shape.is_immutable else access.shallow_copy(record)
-    if shape.container and not shape.is_immutable:
-        for key, value in access.items(record, shape):
-            if id(value) in new:
-                shape.container.__setitem__(clone, key, new[id(value)])
+    parts = access.items(record, shape) if shape.container else ()
+    changed = {key: new[id(value)] for key, value in parts if id(value) in new}
+    if shape.is_immutable:
+        clone = access.with_items(record, changed)
+    else:
+        clone = access.shallow_copy(record)
+        for key, value in changed.items():
+            shape.container.__setitem__(clone, key, value)
     if shape.has_dict:
         attributes = access.attributes(clone)
         for name, value in access.attributes(record).items():

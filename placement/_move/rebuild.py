@@ -93,5 +93,6 @@ def _make_if_immutable(
         if unmade:
             waiting += unmade
         elif id(waiting.pop()) not in new:
-            new[id(current)] = access.with_items(current, new)
+            changed = {k: new[id(part)] for how, k, part in changes[id(current)] if how == ITEM}
+            new[id(current)] = access.with_items(current, changed)
     return True

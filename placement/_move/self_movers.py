@@ -23,18 +23,25 @@ def is_running(thing: object) -> bool:
     return id(thing) in _running.ids
 
 
-def call_to(thing: Any, copier: Copier) -> Any:
+def call_to(
+    thing: Any, copier: Copier, *, original: object = None, with_dtype: bool = False
+) -> Any:
     parameters = SHAPES[type(thing)].to_parameters or []
     options: dict[str, Any] = {}
     if copier.non_blocking and any(parameter.name == "non_blocking" for parameter in parameters):
         options["non_blocking"] = True
-    _running.ids.add(id(thing))
+    arguments: list[object] = [copier.device]
+    if with_dtype and copier.dtype and parameters[0].kind is parameters[0].VAR_POSITIONAL:
+        arguments.append(copier.dtype)
+    # The original too, since the copy's parts may lead back to it.
+    marked = {id(thing), id(original)} - _running.ids
+    _running.ids |= marked
     try:
         if parameters[0].kind is parameters[0].KEYWORD_ONLY:
             return type(thing).to(thing, **{parameters[0].name: copier.device}, **options)
-        return type(thing).to(thing, copier.device, **options)
+        return type(thing).to(thing, *arguments, **options)
     finally:
-        _running.ids.discard(id(thing))
+        _running.ids -= marked
 
 
 def moved_copy(original: Any, copier: Copier) -> Any:
@@ -42,7 +49,7 @@ def moved_copy(original: Any, copier: Copier) -> Any:
     # Its own `__copy__` knows which inner containers such a method writes to.
     own_copy: Any = getattr(type(original), "__copy__", None)
     clone = own_copy(original) if hasattr(own_copy, "__code__") else access.shallow_copy(original)
-    result = call_to(clone, copier)
+    result = call_to(clone, copier, original=original)
     if result is not None and result is not clone:
         return result
     return original if _parts(clone) == _parts(original) else clone

@@ -40,6 +40,8 @@ OPTIMIZER = 7
 _PASSED_OVER = frozenset({"transformers", "tensordict", "torch_geometric"})
 # Their objects note their device in these attributes, which that `.to` would have updated.
 DEVICE_NOTES = ("device", "_device", "dtype")
+# And these describe where the tensors were stored, which is no longer true of a moved copy.
+STORAGE_NOTES = ("_consolidated", "_is_memmap", "_is_shared")
 
 _NEVER_ENTERED = (
     *(type, FunctionType, BuiltinFunctionType, partial, ModuleType, Enum, abc.Iterator),
@@ -66,8 +68,8 @@ class Shape:
         "has_dict",
         "has_own_to",
         "is_immutable",
+        "is_passed_over",
         "is_simple_record",
-        "names_its_device",
         "role",
         "slots",
         "to_parameters",
@@ -84,7 +86,7 @@ class Shape:
         self.has_own_to = self.to_parameters is not None
         if self.role == OBJECT and not (self.has_dict or self.slots or self.has_own_to):
             self.role = INERT
-        self.names_its_device = self.role in (RECORD, OBJECT) and any(
+        self.is_passed_over = self.role in (RECORD, OBJECT) and any(
             _package(base) in _PASSED_OVER for base in cls.__mro__
         )
         # Items and a `__dict__` are all that there is to it, so the short way can take it.

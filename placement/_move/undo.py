@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from torch.nn import Module
+from torch import Tensor
+from torch.nn import Module, RNNBase
 from torch.optim import Optimizer
 
 from placement._move import access
@@ -22,7 +24,10 @@ class SavedModule:
         self.buffers = dict(module._buffers.items())
 
     def restore(self) -> None:
-        vars(self.module).update(self.attributes)
+        attributes = vars(self.module)
+        attributes.update(self.attributes)
+        for name in attributes.keys() - self.attributes.keys():
+            del attributes[name]
         for name, parameter in self.parameters.items():
             self.module._parameters[name] = parameter
         for name, buffer in self.buffers.items():
@@ -42,9 +47,12 @@ class Undo:
         for module in modules:
             if id(module) not in self.modules:
                 saved = self.modules[id(module)] = SavedModule(module)
-                for parameter in saved.parameters.values():
-                    if parameter is not None and id(parameter) not in self.parameters:
-                        self.parameters[id(parameter)] = Saved(parameter)
+                self.save_parameters(saved.parameters.values())
+
+    def save_parameters(self, parameters: Iterable[Tensor | None]) -> None:
+        for parameter in parameters:
+            if parameter is not None and id(parameter) not in self.parameters:
+                self.parameters[id(parameter)] = Saved(parameter)
 
     def save_links(self, optimizer: Optimizer) -> None:
         groups = [(group["params"], list(group["params"])) for group in optimizer.param_groups]
@@ -67,3 +75,12 @@ class Undo:
             access.write(holder, how, key, new, old)
         for parameter in self.parameters.values():
             parameter.restore()
+        self.renew_rnn_weights()
+
+    def renew_rnn_weights(self) -> None:
+        """An RNN keeps its own list of its weights. torch's way to renew that would allocate."""
+        for saved in self.modules.values():
+            if isinstance(rnn := saved.module, RNNBase):
+                weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+                references = [None if weight is None else weakref.ref(weight) for weight in weights]
+                vars(rnn).update(_flat_weights=weights, _flat_weight_refs=references)

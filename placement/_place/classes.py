@@ -14,9 +14,7 @@ from typing import Any
 
 import torch
 
-from placement._place.construction import Options, construct
-
-_OPTIONS = "__placement__"
+from placement._place.construction import OPTIONS, Options, construct
 
 
 def place_class(cls: type, options: Options) -> type:
@@ -25,8 +23,9 @@ def place_class(cls: type, options: Options) -> type:
             f"@place cannot change a {cls.__name__} once it is built. Put @place on a function "
             "that returns one."
         )
-    setattr(cls, _OPTIONS, options)
+    setattr(cls, OPTIONS, options)
     _New.install(cls)
+    _InitSubclass.install(cls)
     if "__init__" in vars(cls):
         Init.install(cls)
     if hasattr(cls, "from_pretrained"):
@@ -72,6 +71,19 @@ class _New(_Layer):
         return __new__
 
 
+class _InitSubclass(_Layer):
+    """Covers a subclass whose own `__new__` doesn't call ours."""
+
+    method = "__init_subclass__"
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        def __init_subclass__(**options: Any) -> None:
+            self._beneath(None, owner)(**options)
+            _New.install(owner)
+
+        return __init_subclass__
+
+
 class Init(_Layer):
     """Has `options` of its own where the user decorated `__init__` itself."""
 
@@ -102,7 +114,7 @@ class Init(_Layer):
         owner = type(instance)
         if self._beneath(None, owner) is object.__init__:
             args, kwargs = (), {}  # they were for a `__new__`
-        options = getattr(owner, _OPTIONS, None) or self._options
+        options = getattr(owner, OPTIONS, None) or self._options
         assert options is not None
         construct(options, self._beneath(instance, owner), args, kwargs, instance)
 
@@ -119,6 +131,6 @@ class _FromPretrained(_Layer):
         def from_pretrained(*args: Any, **kwargs: Any) -> Any:
             if kwargs.get("device_map") is not None:
                 return load(*args, **kwargs)
-            return construct(getattr(owner, _OPTIONS)._replace(direct=False), load, args, kwargs)
+            return construct(getattr(owner, OPTIONS)._replace(direct=False), load, args, kwargs)
 
         return from_pretrained

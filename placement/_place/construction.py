@@ -14,8 +14,11 @@ from torch.nn import Module
 
 from placement._move.collect import Walk
 from placement._move.copier import Copier, check_dtype
-from placement._move.move import Move
+from placement._move.general import Move
 from placement.manager import device_manager
+
+# The attribute in which a placed class keeps its options.
+OPTIONS = "__placement__"
 
 
 class Options(NamedTuple):
@@ -28,6 +31,7 @@ class Options(NamedTuple):
 class _Construction:
     def __init__(self, own: Options, outer: _Construction | None, instance: object) -> None:
         self.own, self.instance = own, instance
+        self.in_place = instance is not None
         self.stands_aside = False
         # With what it inherits from the constructions around it.
         self.options = own
@@ -40,10 +44,13 @@ class _Construction:
                 own.skip_keys | around.skip_keys,
             )
 
+    def walk(self, built: Any, skip_keys: Any = (), leave: Any = ()) -> Walk:
+        return Walk(built, skip_keys, built=True, in_place=self.in_place, leave=leave)
+
     def move(self, built: Any, leave: set[int], *, cast_only: bool = False) -> Any:
         device_id, dtype, _, skip_keys = self.options
         copier = Copier(device_manager._target(device_id), dtype, False, cast_only)
-        return Move(built, copier, skip_keys, built=True, leave=leave).run()
+        return Move(built, copier, skip_keys, built=True, in_place=self.in_place, leave=leave).run()
 
 
 class _Open(threading.local):
@@ -91,7 +98,7 @@ def construct(
     built = result if instance is None else instance
     construction.stands_aside |= _has_only_empty_weights(built)
     if depth:
-        return _end_part(construction, built, in_place=instance is not None)
+        return _end_part(construction, built)
     parts, _open.parts = _open.parts, []
     return _end_whole(construction, built, [(part, find()) for part, find in parts])
 
@@ -110,12 +117,12 @@ def _has_only_empty_weights(built: object) -> bool:
     return isinstance(built, Module) and {p.is_meta for p in built.parameters()} == {True}
 
 
-def _end_part(part: _Construction, built: Any, *, in_place: bool) -> Any:
-    if (in_place or isinstance(built, Module)) and type(built).__weakrefoffset__:
+def _end_part(part: _Construction, built: Any) -> Any:
+    if (part.in_place or isinstance(built, Module)) and type(built).__weakrefoffset__:
         _open.parts.append((part, weakref.ref(built)))
         return built
     # Data moves by being copied, so its move cannot wait until it has been handed over.
-    if not part.stands_aside and (in_place or part.own.device_id is not None):
+    if not part.stands_aside and (part.in_place or part.own.device_id is not None):
         built = part.move(built, set())
         part.stands_aside = True
         _open.parts.append((part, lambda: built))
@@ -126,11 +133,15 @@ def _end_part(part: _Construction, built: Any, *, in_place: bool) -> Any:
 
 def _end_whole(whole: _Construction, built: Any, parts: list[tuple[_Construction, Any]]) -> Any:
     leave: set[int] = set()
-    if parts:
-        everything = Walk(built, built=True)
-        unskipped = Walk(built, whole.options.skip_keys, built=True)
-        skipped = everything.objects.keys() - unskipped.objects.keys()
-        with_whole = set() if whole.stands_aside else set(map(id, unskipped.modules))
+    unskipped = whole.walk(built, whole.options.skip_keys)
+    skipped = whole.walk(built).objects.keys() - unskipped.objects.keys() if parts else set()
+    with_whole = set() if whole.stands_aside else set(map(id, unskipped.modules))
+    # A part with an id of its own may also have been handed in, or deep-copied.
+    known = {id(built), *(id(thing) for _, thing in parts)}
+    for module in () if whole.stands_aside else unskipped.modules:
+        options = getattr(type(module), OPTIONS, None)
+        if options and options.device_id is not None and id(module) not in known:
+            parts.insert(0, (_Construction(options, whole, None), module))
     for part, thing in parts:
         has_id = part.own.device_id is not None
         has_options = part.own.dtype or part.own.skip_keys
@@ -140,6 +151,6 @@ def _end_whole(whole: _Construction, built: Any, parts: list[tuple[_Construction
         around = {id(built)} - {id(thing)}  # a part may point back at the whole
         if not part.stands_aside:
             part.move(thing, leave | around)
-        contents = Walk(thing, built=True, leave=around)
+        contents = part.walk(thing, leave=around)
         leave.update(contents.objects, contents.registered)
     return built if whole.stands_aside else whole.move(built, leave)

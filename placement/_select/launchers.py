@@ -21,7 +21,8 @@ _LAUNCHERS = (
         "OMPI_COMM_WORLD_LOCAL_RANK", ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"), True
     ),
     _Launcher("MPI_LOCALRANKID", ("PMI_SIZE", "MPI_LOCALNRANKS"), True),
-    _Launcher("SLURM_LOCALID", ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), True),
+    # Not SLURM_NTASKS, which the batch script itself has too.
+    _Launcher("SLURM_LOCALID", ("SLURM_STEP_NUM_TASKS",), True),
 )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from placement._errors import PlacementError
+from placement._errors import PlacementError, first_cause
 from placement._info import GPUVendor
 from placement._render import Bar, Table, format_bytes
 from placement._select.resolver import Choice, Resolver
@@ -43,14 +43,17 @@ def default_device(resolver: Resolver) -> torch.device | None:
 def _memory(choice: Choice) -> tuple[int, int] | None:
     try:
         return choice.vendor._glance_at_memory(choice.number)
-    except RuntimeError:
+    except Exception:  # a sick card should still get its row
         return None
 
 
 def device_table(resolver: Resolver) -> Table:
     rows: list[list[str | Bar]] = []
     for device_id, (vendor, index, _), memory, is_default in list_devices(resolver):
-        maker = vendor._maker(index)
+        try:
+            maker, name = vendor._maker(index), vendor._device_name(index)
+        except Exception as error:
+            maker, name = GPUVendor.Unknown, f"unreadable ({first_cause(error)})"
         free: str | Bar = "unknown"
         if memory and memory[1]:
             text = f"{format_bytes(memory[0])} free of {format_bytes(memory[1])}"
@@ -60,7 +63,7 @@ def device_table(resolver: Resolver) -> Table:
                 str(device_id),
                 str(vendor._device(index)),
                 "-" if maker is GPUVendor.Unknown else maker.name,
-                vendor._device_name(index),
+                name,
                 free,
                 "default" if is_default else "",
             ]

@@ -6,13 +6,14 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from placement._dlpack import DLDeviceType
-from placement._errors import DeviceUnavailableError, PlacementError, first_cause, warn_once
+from placement._errors import DeviceUnavailableError, PlacementError, warn_once
 from placement._select import freest, launchers
+from placement._select.auto import Auto
 from placement._select.ids import CPU, FORMS, DeviceId, Request, parse
 from placement.vendors.base import Vendor
 from placement.vendors.causes import Status
@@ -35,12 +36,12 @@ class Resolver:
     """Not thread-safe: its manager holds a lock around it."""
 
     def __init__(self, backend: str | None, vendors: Sequence[Vendor] | None) -> None:
-        self._required, self._vendors = backend, vendors
+        self._required = (backend or os.environ.get("PLACEMENT_BACKEND", "")).strip().lower()
+        self._asked_by = "backend=" if backend else "PLACEMENT_BACKEND"
+        self._vendors = vendors
         self.cpu = Status(CpuVendor(), "usable")
         self.default: Choice | None = None  # as given to set_device
-        self._auto: Choice | None = None
-        self._auto_promised = 0
-        self._claim: Any = None
+        self.auto = Auto()
         self._seed: int | None = None
         self._seeded: set[Vendor] = set()
         self._unmanaged_vendors: dict[torch.device, Vendor] = {}
@@ -52,13 +53,23 @@ class Resolver:
     @cached_property
     def backend(self) -> Status:
         """The backend that indices refer to."""
-        asked_by = "backend=" if self._required else "PLACEMENT_BACKEND"
-        name = (self._required or os.environ.get("PLACEMENT_BACKEND", "")).strip().lower()
-        if name == "cpu":
+        if self._required == "cpu":
             return self.cpu
-        if name:
-            return self.registry.require(name, asked_by)
+        if self._required:
+            return self.registry.require(self._required, self._asked_by)
         return self.registry.first_usable() or self.cpu
+
+    def default_vendor(self) -> Vendor:
+        """Starts no runtime that `init_process_group` must be the one to start (XLA, Neuron)."""
+        if self.default:
+            return self.default.vendor
+        can_wait = "backend" not in vars(self) and self._required != "cpu"
+        known = self.registry.without_counting(self._required) if can_wait else None
+        return known or self.backend.vendor
+
+    def forget_rank(self) -> None:
+        """For a forked child, which a notebook's launcher gives a rank of its own."""
+        vars(self).pop("_rank", None)
 
     @cached_property
     def _rank(self) -> launchers.Rank | None:
@@ -83,7 +94,9 @@ class Resolver:
         if not backend.devices:
             return self._fall_to_cpu(request.number)
         if request.name == "auto":
-            return self._freest(min_free)
+            own = self._default_of(backend).number if self._rank else None
+            index = self.auto.choose(backend.vendor, backend.devices, min_free, own)
+            return Choice(backend.vendor, index)
         choice = self._numbered(backend, request.number, written)
         if request.number == 0 and not on_purpose:
             self._warn_if_piling_up()
@@ -139,10 +152,6 @@ class Resolver:
         causes = " ".join(status.describe() for status in wasted)
         return causes and f"Running on the CPU, because {causes} (See `placement doctor`.)"
 
-    def release(self) -> None:
-        if self._claim:
-            self._claim.release()
-
     def _unmanaged(self, device: torch.device) -> Choice:
         vendor = self._unmanaged_vendors.setdefault(device, UnmanagedVendor(device))
         return Choice(vendor, device.index or 0)
@@ -181,6 +190,8 @@ class Resolver:
         if self._rank is None:
             return 0
         binds = status.vendor._binds_one_device
+        if binds and torch.distributed.is_available() and torch.distributed.is_initialized():
+            return 0  # that bound this process to its device, whatever the count still says
         return launchers.index_for(self._rank, status.devices, stack_binds_devices=binds)
 
     def _warn_if_piling_up(self) -> None:
@@ -245,40 +256,3 @@ class Resolver:
             return torch.empty(0, device=name if index is None else f"{name}:{index}").device
         except Exception:  # each missing backend fails in its own way
             return None
-
-    def _freest(self, min_free: int) -> Choice:
-        # Once chosen, the job's own allocations must not count against the device.
-        if self._auto and min_free <= self._auto_promised:
-            return self._auto
-        vendor = self.backend.vendor
-        indices = list(range(self.backend.devices))
-        if self._auto or self._rank:
-            indices = [(self._auto or self._default_of(self.backend)).number]
-        if len(indices) > 1 or min_free:
-            alone = len(indices) == 1
-            candidates = [_candidate(vendor, index, alone=alone) for index in indices]
-            indices = freest.near_ties(candidates, min_free, vendor.device_type)
-        if not (self._auto or self._rank):
-            indices = [self._first_unclaimed(vendor, indices)]
-        self._auto, self._auto_promised = Choice(vendor, indices[0]), min_free
-        return self._auto
-
-    def _first_unclaimed(self, vendor: Vendor, indices: list[int]) -> int:
-        from placement._select.claims import claim
-
-        for index in indices:
-            self._claim = claim(vendor._identity(index))
-            if self._claim:
-                return index
-        return indices[0]
-
-
-def _candidate(vendor: Vendor, index: int, *, alone: bool) -> freest.Candidate:
-    try:
-        if fault := vendor._missing_kernels(index):
-            return freest.Candidate(index, None, fault=fault.cause)
-        memory = vendor._memory(index) if alone else vendor._glance_at_memory(index)
-        integrated = bool(vendor._is_integrated(index))
-    except RuntimeError as error:  # one sick card must not cost the job the others
-        return freest.Candidate(index, None, fault=first_cause(error))
-    return freest.Candidate(index, memory[0] if memory else None, integrated)

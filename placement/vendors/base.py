@@ -21,7 +21,8 @@ COMMON_DTYPES = frozenset(
     {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32}
 )
 HALF_DTYPES = frozenset({torch.float16, torch.bfloat16})
-GPU_DTYPES = COMMON_DTYPES | {torch.float16, torch.complex64}
+DOUBLE_DTYPES = frozenset({torch.float64, torch.complex128})
+GPU_DTYPES = COMMON_DTYPES | DOUBLE_DTYPES | {torch.float16, torch.complex64}
 
 
 class Fault(Exception):
@@ -93,6 +94,10 @@ class Vendor:
         """The vendor to probe, where two different stacks share one name."""
         return self
 
+    def _is_surely_there(self) -> bool:
+        """Whether it is known to have devices, for a stack that counting them would start."""
+        return False
+
     def _prepare(self) -> None:
         """Called before the probe when the user requires this backend."""
 
@@ -108,6 +113,13 @@ class Vendor:
     def _owns(self, chip: machine.Chip) -> bool:
         """Whether `chip` is one that users would expect this stack to use."""
         return False
+
+    def _sees_hardware(self) -> bool:
+        """Other evidence of a device, for where the PCI bus shows none."""
+        return False
+
+    def _has_chips(self) -> bool:
+        return any(map(self._owns, machine.pci_chips() or ()))
 
     def _why_no_device(self) -> Fault | None:
         """A cause that only this stack can see, for when the usual ones don't apply."""
@@ -162,13 +174,14 @@ class Vendor:
         self._call("manual_seed_all", seed)
 
     def _has_float64(self, index: int) -> bool:
+        """False only where it is known to lack it, since a move then narrows to float32."""
         return True
 
     def _target(self, index: int) -> Target:
         target = Target(self._device(index))
         target.has_float64 = self._has_float64(index)
         target.end_step = self._mark_step
-        needed = ("Stream", "Event", "stream", "current_stream")
+        needed = ("Stream", "Event", "device", "stream", "current_stream")
         if self._has_streams and all(hasattr(self._module, name) for name in needed):
             target.streams = self._module
             target.async_is_safe = True
@@ -231,9 +244,7 @@ class Vendor:
 
     def _info(self, index: int) -> DeviceInfo:
         device, facts, codes = self._device(index), self._facts(index), self._dlpack_codes()
-        dtypes = set(facts.pop("_dtypes")) - {torch.float64}
-        if self._has_float64(index):
-            dtypes |= {torch.float64, torch.complex128 if torch.complex64 in dtypes else None}
+        dtypes = frozenset(facts.pop("_dtypes"))
         return DeviceInfo(
             device=device,
             index=device.index,
@@ -244,7 +255,7 @@ class Vendor:
             integrated=self._is_integrated(index),
             kernel_backends=(*self._kernel_backends(index), KernelBackend.torch),
             dlpack_device=(codes[0], index) if codes else None,
-            _dtypes=frozenset(dtypes - {None}),
+            _dtypes=dtypes if self._has_float64(index) else dtypes - DOUBLE_DTYPES,
             **facts,
         )
 

@@ -56,9 +56,8 @@ def examine(vendor: Vendor, *, required: bool = False) -> Status:
 
 
 def _broken(vendor: Vendor, fault: Fault) -> Status:
-    chips = machine.pci_chips()
-    can_tell = chips is not None and type(vendor)._owns is not Vendor._owns
-    has_hardware = fault.saw_hardware or not can_tell or any(map(vendor._owns, chips or ()))
+    can_tell = machine.pci_chips() is not None and type(vendor)._owns is not Vendor._owns
+    has_hardware = fault.saw_hardware or not can_tell or vendor._has_chips()
     wasted = has_hardware and not _hiding_variable(vendor)
     return Status(vendor, "broken", 0, fault.cause, fault.remedy, wasted)
 
@@ -66,10 +65,16 @@ def _broken(vendor: Vendor, fault: Fault) -> Status:
 def _without_devices(vendor: Vendor, reason: str | None) -> Status:
     chips = [chip for chip in machine.pci_chips() or () if vendor._owns(chip)]
     installed = vendor._is_installed()
-    if (chips or installed) and (variable := _hiding_variable(vendor)):
+    off_the_bus = not (chips or installed) and vendor._sees_hardware()
+    if (chips or installed or off_the_bus) and (variable := _hiding_variable(vendor)):
         cause = f"{variable}={os.environ[variable]!r} hides every device"
         return Status(vendor, "hidden", 0, cause, f"Unset {variable} to use them.")
     fault = (malformed_visibility(vendor) or vendor._why_no_device()) if installed else None
+    if not fault and installed and (mismatch := _version_mismatch(vendor)):
+        fault = Fault(mismatch, vendor._install)
+    if off_the_bus:
+        cause = f"there is a device from {vendor.gpu_vendor.name}, but {describe_torch()}"
+        fault = Fault(cause, vendor._install, saw_hardware=True)
     if not fault and chips:
         fault = _unused_hardware(vendor, chips, reason, installed)
     if fault:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Any
 
@@ -41,16 +42,25 @@ class CudaVendor(CudaLikeVendor):
     _install = "Install a CUDA build of torch: https://pytorch.org/get-started/locally/"
 
     def probe(self) -> int | str:
-        answer = super().probe()
+        # torch counts a MIG slice by starting the runtime, which breaks a later fork.
+        names_a_slice = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
+        if names_a_slice and self._is_installed() and nvml.in_torch_order(nvml.cards()):
+            answer: int | str = 1
+        else:
+            answer = super().probe()
         # NVML counts cards even where the driver is too old to run this torch.
         if isinstance(answer, int) and answer and (fault := _old_driver()):
-            with_compatibility_layer = torch.cuda.is_available()
-            if not with_compatibility_layer:
+            runs_anyway = torch.cuda.is_available()  # through a compatibility package
+            if not runs_anyway:
                 raise fault
         return answer
 
     def _owns(self, chip: machine.Chip) -> bool:
         return chip.maker == 0x10DE and chip.computes
+
+    def _sees_hardware(self) -> bool:
+        # Windows and WSL show no PCI tree, and a Jetson's GPU is not on the bus.
+        return bool(machine.device_nodes("/etc/nv_tegra_release") or nvml.cards())
 
     def _why_no_device(self) -> Fault | None:
         error = nvml.start_error()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 
 import torch
@@ -31,7 +32,7 @@ def describe_torch() -> str:
 
 class CudaLikeVendor(Vendor):
     device_type = "cuda"
-    distributed_backend = "nccl"
+    distributed_backend = "gloo" if sys.platform == "win32" else "nccl"
     _kind = "gpu"
     _builds: tuple[str, ...]
 

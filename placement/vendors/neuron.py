@@ -39,6 +39,9 @@ class _Neuron(Vendor):
     def _owns(self, chip: machine.Chip) -> bool:
         return chip.maker == 0x1D0F and chip.model in _MODELS
 
+    def _is_surely_there(self) -> bool:
+        return self._is_installed() and self._has_chips()
+
     def _has_float64(self, index: int) -> bool:
         return False  # it would silently compute in float32
 
@@ -113,7 +116,6 @@ class NeuronXlaVendor(_Neuron, XlaVendor):
             return super().probe()
         except RuntimeError as error:
             # Installing the package selects this runtime, with or without the hardware.
-            has_chips = any(map(self._owns, machine.pci_chips() or ()))
-            if has_chips or "PJRT_Client_Create" not in str(error):
+            if self._has_chips() or "PJRT_Client_Create" not in str(error):
                 raise
             return "torch_neuronx is installed, but there is no Neuron chip"

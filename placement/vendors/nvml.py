@@ -19,6 +19,10 @@ class Card(NamedTuple):
     slices: tuple[Card, ...] = ()
 
 
+# A card that has fallen off the bus, or that this job may not open.
+_UNREADABLE = Card("", "", "", None, None)
+
+
 @contextmanager
 def _session() -> Iterator[Any]:
     import pynvml
@@ -62,8 +66,10 @@ def driver_cuda_version() -> tuple[int, int] | None:
 def cards() -> list[Card]:
     """Every card in the order of the PCI bus, or none where NVML is silent."""
     with suppress(Exception), _session() as nvml:
-        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
-        return sorted((_read_card(nvml, handle) for handle in handles), key=lambda card: card.bus)
+        numbers = range(nvml.nvmlDeviceGetCount())
+        handles = [_ask(nvml, "nvmlDeviceGetHandleByIndex", number) for number in numbers]
+        found = [_UNREADABLE if h is None else _read_card(nvml, h) for h in handles]
+        return sorted(found, key=lambda card: card.bus)
     return []
 
 
@@ -90,7 +96,7 @@ def in_torch_order(
 ) -> list[Card] | None:
     """The cards as CUDA numbers them, or None where only CUDA itself can tell."""
     # By default CUDA puts the fastest card first, by a measure that it doesn't publish.
-    ordinals_known = (
+    ordinals_known = _UNREADABLE not in all_cards and (
         environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({c.name for c in all_cards}) < 2
     )
     value = environ.get("CUDA_VISIBLE_DEVICES")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from placement._errors import DeviceUnavailableError, first_cause
@@ -90,6 +91,19 @@ class Registry:
     def first_usable(self) -> Status | None:
         statuses = self.examine(lambda vendor: vendor._is_automatic)
         return next((status for status in statuses if status.devices), None)
+
+    def without_counting(self, required: str) -> Vendor | None:
+        """The backend, where that can be told without starting a runtime that must start later."""
+        for vendor in self.vendors:
+            if vendor.name != required if required else not vendor._is_automatic:
+                continue
+            if id(vendor) not in self._statuses:
+                with suppress(Exception, SystemExit):  # the probe will say what is wrong
+                    if (variant := vendor._variant())._is_surely_there():
+                        return variant
+            if required or next(self.examine([vendor].__contains__)).devices:
+                break
+        return None
 
     def require(self, name: str, asked_by: str) -> Status:
         reasons = []

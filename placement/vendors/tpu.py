@@ -68,7 +68,7 @@ class TpuVendor(_Tpu):
             return False
         if runtime := os.environ.get("PJRT_DEVICE"):
             return runtime.startswith("TPU")
-        return any(map(self._owns, machine.pci_chips() or ()))
+        return self._has_chips()
 
     def _is_installed(self) -> bool:
         return super()._is_installed() or self._wants_xla()
@@ -85,3 +85,6 @@ class TpuVendor(_Tpu):
 
 class TpuXlaVendor(_Tpu, XlaVendor):
     _runtime = "TPU"
+
+    def _is_surely_there(self) -> bool:
+        return self._has_chips()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -32,9 +33,16 @@ class XlaVendor(Vendor):
         if not self._is_installed():
             return "torch_xla is not installed"
         runtime = import_module("torch_xla.runtime").device_type()
-        if self._runtime not in (None, runtime):
-            return f"torch_xla runs on {runtime} (PJRT_DEVICE), not on {self._runtime}"
-        return int(self._xla.device_count())
+        if self._runtime != (runtime if runtime in ("TPU", "NEURON") else None):
+            return f"torch_xla runs on {runtime} (PJRT_DEVICE), which is another backend"
+        return self._count()
+
+    def _count(self) -> int:
+        # Under SPMD, one virtual device stands for all the chips.
+        return 1 if self._is_spmd() else int(self._xla.device_count())
+
+    def _is_spmd(self) -> bool:
+        return os.environ.get("XLA_USE_SPMD") == "1"
 
     def _is_installed(self) -> bool:
         return machine.has_package("torch_xla")
@@ -73,10 +81,12 @@ class XlaVendor(Vendor):
         self._model.wait_device_ops()
 
     def _manual_seed(self, seed: int) -> None:
-        for index in range(self._xla.device_count()):
+        for index in range(self._count()):
             self._xla.manual_seed(seed, str(self._device(index)))
 
     def _memory(self, index: int) -> tuple[int, int] | None:
+        if self._is_spmd():
+            return None
         try:
             memory = self._model.get_memory_info(self._device(index))
         except RuntimeError:  # a runtime that keeps no statistics
@@ -89,7 +99,7 @@ class XlaVendor(Vendor):
         return super()._target(index)
 
     def _device_name(self, index: int) -> str:
-        return str(self._model.xla_device_kind(self._device(index)))
+        return "SPMD" if self._is_spmd() else str(self._model.xla_device_kind(self._device(index)))
 
     def _facts(self, index: int) -> dict[str, Any]:
         memory = self._memory(index)

@@ -29,7 +29,7 @@ def make_device_module(name: str) -> ModuleType:
             super().__init__(index_of(device))
 
     vars(module).update(
-        is_available=lambda: module.device_count() > 0,
+        is_available=lambda: True,
         device_count=lambda: torch.ops.placement_sim.device_count(),
         is_initialized=lambda: True,
         _lazy_init=lambda: None,

@@ -1,0 +1,36 @@
+"""What a failed move does to its error."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from placement._errors import PACKAGE_FOLDER, add_to_message
+from placement._info import Target
+from placement._move.collect import Walk
+from placement._move.paths import Paths
+
+
+def report_failure(
+    error: BaseException, copies: dict[int, Tensor], walk: Walk, culprit: object, target: Target
+) -> None:
+    """Say where the error arose, and free the copies that its traceback would keep alive."""
+    copies.clear()
+    release_frames(error)
+    is_telling = isinstance(error, Exception) and not isinstance(error, RecursionError)
+    if is_telling and culprit is not None:
+        add_to_message(error, f"(while moving {Paths(walk).of(culprit)} to {target.device})")
+
+
+def release_frames(error: BaseException) -> None:
+    """Drop the local variables of our frames and torch's. The user's stay, for debugging."""
+    libraries = (PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
+    traceback = error.__traceback__
+    while traceback:
+        if traceback.tb_frame.f_code.co_filename.startswith(libraries):
+            with suppress(RuntimeError):  # a frame that is still running
+                traceback.tb_frame.clear()
+        traceback = traceback.tb_next
