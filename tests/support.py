@@ -1,0 +1,69 @@
+"""Helpers that several test files share."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from placement.testing import simulate, transfer_counts
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+STEERING_VARIABLES = re.compile(
+    r"VISIBLE|RANK|WORLD_SIZE|^SLURM_|^OMPI_|^PMI_|^MPI_|^PLACEMENT_|DEVICE_ORDER|^ZE_|^TRITON_"
+)
+
+needs_simulator = pytest.mark.skipif(torch.__version__ < "2.9", reason="needs torch 2.9")
+
+
+def start_simulator(**settings):
+    if torch.__version__ < "2.9":
+        pytest.skip("the simulator needs torch 2.9")
+    return simulate(**settings)
+
+
+def numbers(*shape):
+    shape = shape or (3,)
+    return torch.arange(1.0, torch.Size(shape).numel() + 1).reshape(shape)
+
+
+def transfers_during(work):
+    before = transfer_counts()
+    result = work()
+    return result, type(before)(*(b - a for a, b in zip(before, transfer_counts(), strict=True)))
+
+
+def environment(*paths, hide=True, **variables):
+    """For a child process, which sees no real GPU unless `hide` is false."""
+    search_path = os.pathsep.join(map(str, (*paths, ROOT)))
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if hide and torch.backends.cuda.is_built() else {}
+    return {**os.environ, **hidden, "PYTHONPATH": search_path, "OMP_NUM_THREADS": "1", **variables}
+
+
+def run(*arguments, paths=(), status=0, cwd=ROOT, python=sys.executable, **variables):
+    """Run Python in a new process, and return what it printed."""
+    result = subprocess.run(
+        [python, *map(str, arguments)],
+        env=environment(*paths, **variables),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result.stdout
+
+
+def run_code(code, **options):
+    return run("-c", textwrap.dedent(code), **options)
+
+
+def losses(output):
+    found = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", output)]
+    assert found, output
+    return found

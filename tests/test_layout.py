@@ -1,0 +1,140 @@
+"""The package's shape: its import order, its public names, and what importing it does."""
+
+import ast
+import graphlib
+import inspect
+
+import pytest
+
+import placement
+from placement import kernels, testing, vendors
+from tests.support import ROOT, run_code
+
+ROWS = [
+    ["__init__", "__main__"],
+    ["_cli", "_notebook", "_pytest_plugin"],
+    ["_place", "_prefetch", "kernels", "testing", "_diagnose"],
+    ["manager"],
+    ["_select"],
+    ["_move"],
+    ["vendors"],
+    ["_render"],
+    ["_info", "_dlpack", "_errors", "_version"],
+]
+ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names}
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "placement").rglob("*.py")
+}
+
+
+def imports_of(module):
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.ImportFrom):
+            source = f"placement.{node.module}" if node.level else node.module
+            names = (f"{source}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else source for name in names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def part_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+def test_nothing_imports_from_a_row_above_and_there_are_no_cycles():
+    graph = {module: set(imports_of(module)) & set(FILES) for module in FILES}
+    for module, imported in graph.items():
+        for other in imported:
+            assert ROW_OF[part_of(other)] >= ROW_OF[part_of(module)], f"{module} imports {other}"
+            assert (part_of(module), part_of(other)) != ("_move", "vendors")
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize("module", [module for module in FILES if part_of(module) != "vendors"])
+def test_only_vendors_know_a_vendor(module):
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.Attribute):
+            assert node.attr not in {"cuda", "xpu", "mps", "musa", "neuron", "hip", "NVIDIA", "AMD"}
+    assert not any(name.startswith(("torch_", "pynvml", "intel_")) for name in imports_of(module))
+
+
+def test_importing_does_nothing():
+    output = run_code("""
+        import os, sys
+        import placement, placement._cli, placement._diagnose.doctor
+        print("torch" in sys.modules)
+        import torch
+        before, loaded = dict(os.environ), set(sys.modules)
+        from placement import *
+        new = set(sys.modules) - loaded
+        print(dict(os.environ) == before, device_manager._state)
+        print([name for name in new if name.startswith(("rich", "psutil", "pynvml", "torch."))])
+    """)
+    assert output == "False\nTrue None\n[]\n"
+
+
+def public(thing):
+    names = [*dir(thing), *getattr(thing, "__annotations__", ())]
+    return {name for name in names if not name.startswith("_")}
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def test_the_public_names():
+    assert set(placement.__all__) == {
+        *("get_device", "set_device", "to_device", "place", "prefetch", "device_of", "where"),
+        *("explain", "DeviceManager", "device_manager", "GPUVendor", "DeviceInfo", "DLDeviceType"),
+        *("PlacementError", "DeviceUnavailableError", "PlacementWarning"),
+    }
+    assert (vendors.__all__, kernels.__all__, testing.__all__) == (
+        ["Vendor"],
+        ["KernelBackend", "kernel"],
+        ["simulate", "transfer_counts"],
+    )
+    assert public(vendors.Vendor) == {
+        "name",
+        "device_type",
+        "gpu_vendor",
+        "distributed_backend",
+        "probe",
+    }
+    assert public(placement.device_manager) == {
+        *("gpu_vendor", "available_devices", "get_all_devices", "is_available", "get_device_str"),
+        *("to_torch_device", "move_tensor_to_device", "backend", "distributed_backend", "info"),
+        *("memory", "synchronize", "empty_cache", "mark_step", "manual_seed", "compile_options"),
+        "refresh",
+    }
+    assert public(kernels.kernel(print)) == {"register", "using"}
+    assert [vendor.value for vendor in placement.GPUVendor] == [1, 2, 3, 4, *range(6, 16)]
+
+
+def test_the_public_signatures():
+    manager = placement.DeviceManager
+    expected = {
+        placement.get_device: "(device_id=None, *, fallback=None, min_free_memory=None)",
+        placement.set_device: "(device_id=None)",
+        placement.to_device: "(tensor, device_id=None, *, dtype=None, non_blocking=False, "
+        "skip_keys=(), arrays=False)",
+        placement.place: "(device_id=None, *, dtype=None, direct=False, skip_keys=())",
+        placement.prefetch: "(batches, device_id=None, *, depth=2, dtype=None, skip_keys=(), "
+        "arrays=False)",
+        placement.device_of: "(obj)",
+        placement.where: "(obj)",
+        placement.explain: "()",
+        manager: "(*, backend=None, vendors=None)",
+        manager.is_available: "(index=0)",
+        manager.get_device_str: "(device_id)",
+        manager.to_torch_device: "(device_id=0)",
+        manager.move_tensor_to_device: "(tensor, device_id=0)",
+        manager.info: "(device_id=None)",
+        manager.memory: "(device_id=None)",
+        manager.synchronize: "(device_id=None)",
+        manager.manual_seed: "(seed)",
+        testing.simulate: "(name='sim', *, count=2, memory=None, keep_parameters=True)",
+    }
+    assert {function: signature(function) for function in expected} == expected

@@ -1,0 +1,68 @@
+"""The notebooks and the IPython extension, in a real Jupyter kernel."""
+
+import pytest
+
+from tests.support import ROOT, environment, needs_simulator
+
+nbclient = pytest.importorskip("nbclient")
+nbformat = pytest.importorskip("nbformat")
+pytestmark = needs_simulator
+
+
+def execute(notebook, folder, **options):
+    client = nbclient.NotebookClient(notebook, timeout=300, kernel_name="python3", **options)
+    client.execute(env=environment(folder, IPYTHONDIR=str(folder)), cwd=folder)
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+def execute_cells(folder, *sources, **options):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    return execute(nbformat.v4.new_notebook(cells=cells), folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("quick_start", "image/png"),
+        ("mixed_hardware", "sim:1</td>"),
+        ("device_mismatch", "`self.gate_table` is on cpu"),
+    ],
+)
+def test_it_runs_from_top_to_bottom(name, expected, tmp_path):
+    outputs = str(execute(nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4), tmp_path))
+    assert expected in outputs and "<table" in outputs
+
+
+def test_the_extension_explains_until_it_is_unloaded(tmp_path):
+    outputs = execute_cells(
+        tmp_path,
+        "import torch\nhere, there = torch.ones(2), torch.ones(2, device='meta')",
+        "%load_ext placement",
+        "there + here",
+        "raise RuntimeError('something else')",
+        "%unload_ext placement",
+        "there + here",
+        allow_errors=True,
+    )
+    errors = ["".join(output.traceback) for output in outputs if output.output_type == "error"]
+    assert ["`here` is on cpu" in error for error in errors] == [True, False, False]
+
+
+@pytest.mark.parametrize("mode", ["2", "2 --full"])
+def test_running_a_cell_again_and_autoreload(mode, tmp_path):
+    module = (
+        "import torch\nfrom placement import place\n"
+        "@place('meta')\nclass Net(torch.nn.Module):\n    def __init__(self):\n"
+        "        super().__init__()\n        self.table = torch.ones(1)\n"
+        "@place('meta')\ndef make():\n    return torch.ones(1)\n"
+    )
+    (tmp_path / "models.py").write_text(module)
+    show = "print(*[(t.device.type, len(t)) for t in (Net().table, make())])"
+    edit = (
+        f"import os; open('models.py', 'w').write({module.replace('ones(1)', 'ones(22)')!r})\n"
+        "os.utime('models.py', (2e9, 2e9))"
+    )
+    reloading = [f"%load_ext autoreload\n%autoreload {mode}", "from models import Net, make", show]
+    outputs = execute_cells(tmp_path, module, module, show, *reloading, edit, show)
+    expected = ["('meta', 1) ('meta', 1)\n"] * 2 + ["('meta', 22) ('meta', 22)\n"]
+    assert [output.text for output in outputs] == expected

@@ -1,0 +1,138 @@
+"""An in-place move is all or nothing."""
+
+import gc
+import itertools
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from placement import device_of, to_device
+from placement._errors import PACKAGE_FOLDER
+from tests.support import numbers, start_simulator
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.rnn, self.norm = nn.Embedding(5, 3), nn.GRU(3, 3), nn.BatchNorm1d(3)
+        self.head = nn.Linear(3, 5, bias=False)
+        self.head.weight = self.tokens.weight
+        self.mask, self.gains = numbers(), [nn.Parameter(numbers())]
+
+    def forward(self, tokens):
+        hidden = self.norm(self.rnn(self.tokens(tokens))[0])
+        return self.head(hidden * self.mask * self.gains[0]).square().mean()
+
+
+class NetWithOwnTo(Net):
+    def to(self, device):
+        return super().to(device)
+
+
+def trained(kind):
+    model = kind()
+    optimizer = torch.optim.Adam([*model.parameters(), *model.gains])
+    model(torch.arange(5)).backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def fingerprint(model, optimizer):
+    weights = [*model.parameters(), *model.gains, model.head.weight, *model.rnn._flat_weights]
+    tensors = [*weights, *(weight.grad for weight in weights), *model.buffers(), model.mask]
+    tensors += [*optimizer.param_groups[0]["params"], *optimizer.state]
+    tensors += [tensor for state in optimizer.state.values() for tensor in state.values()]
+    return [(id(t), type(t), t.device, t.dtype, t.requires_grad, t.tolist()) for t in tensors]
+
+
+class FailingCopy(TorchDispatchMode):
+    def __init__(self, number, error):
+        super().__init__()
+        self.left, self.error = number, error
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten._to_copy.default, torch.ops.aten._foreach_copy_.default):
+            self.left -= 1
+            if self.left < 0:
+                raise self.error
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kind", [Net, NetWithOwnTo])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_failure_at_each_copy_in_turn(error, dtype, kind, device_or_meta):
+    pair = trained(kind)
+    before = fingerprint(*pair)
+    for number in itertools.count():
+        try:
+            with FailingCopy(number, error):
+                to_device(pair, device_or_meta, dtype=dtype)
+            break
+        except error:
+            assert fingerprint(*pair) == before
+    assert number > 15 and device_of(pair) == device_or_meta
+
+
+@pytest.mark.parametrize("keep_parameters", [True, False])
+def test_real_out_of_memory_at_each_size_frees_what_it_took(keep_parameters):
+    pair = trained(Net)
+    before = fingerprint(*pair)
+    start_simulator()
+    gc.collect()
+    held = torch.sim.memory_allocated(1)
+    for room in itertools.count(4, 12):
+        start_simulator(memory=held + room, keep_parameters=keep_parameters)
+        try:
+            to_device(pair, 1)
+            break
+        except torch.OutOfMemoryError as error:
+            assert "while moving batch[" in str(error)
+            assert torch.sim.memory_allocated(1) == held and fingerprint(*pair) == before
+    assert torch.sim.memory_allocated(1) - held > room - 12  # it needed no spare room
+
+
+def test_ctrl_c_between_any_two_lines(device_or_meta):
+    def interrupt_at(number):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+                return None
+            if event == "line" and next(lines) == number:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    to_device(trained(Net), device_or_meta)
+    pair, previous = trained(Net), sys.gettrace()
+    before = fingerprint(*pair)
+    for number in itertools.count(0, 23):
+        try:
+            sys.settrace(interrupt_at(number))
+            to_device(pair, device_or_meta)
+            break
+        except KeyboardInterrupt:
+            if device_of(pair) == device_or_meta:  # it came after the last change
+                break
+            assert fingerprint(*pair) == before
+        finally:
+            sys.settrace(previous)
+    assert number > 1000 and device_of(pair) == device_or_meta
+
+
+def test_a_later_failure_undoes_earlier_modules(device_or_meta):
+    class Refusing(nn.Module):
+        def to(self, device):
+            raise ValueError("no")
+
+    pair = trained(Net)
+    before = fingerprint(*pair)
+    with pytest.raises(ValueError, match=r"while moving batch\[1\]"):
+        to_device([pair, Refusing()], device_or_meta)
+    assert fingerprint(*pair) == before
+    pair[0](torch.arange(5)).backward()

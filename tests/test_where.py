@@ -1,0 +1,67 @@
+import pytest
+import torch
+from torch import nn
+
+from placement import DeviceManager, PlacementError, device_manager, device_of, to_device, where
+from tests.fakes import stacks
+from tests.fakes.nvml import Card
+from tests.support import CPU, numbers
+
+HOSTILE = "<script>[bold red]\x1b[2J\n\u202e"
+
+
+def test_a_row_for_each_tensor(sim):
+    layer = to_device(nn.Linear(3, 2), 1)
+    rows = {row.path: tuple(row)[1:] for row in where({"net": layer, "ids": [torch.arange(4)]})}
+    assert rows == {
+        'batch["net"].weight': (sim[1], torch.float32, (2, 3), 24),
+        'batch["net"].bias': (sim[1], torch.float32, (2,), 8),
+        'batch["ids"][0]': (CPU, torch.int64, (4,), 32),
+    }
+
+
+def test_unusual_tensors_have_sizes():
+    rows = where([torch.eye(3).to_sparse(), nn.LazyLinear(2, bias=False)])
+    assert sorted(row.nbytes for row in rows) == [0, 3 * 4 + 6 * 8]
+
+
+def test_thousands_of_tensors_print_on_one_screen_with_the_stray_on_top(sim):
+    batch = to_device([numbers() for _ in range(3000)], 0)
+    batch[2500] = numbers()
+    lines = str(where(batch)).splitlines()
+    assert len(lines) < 24 and lines[1].split()[:2] == ["sim:0", "2,999"]
+    assert lines[5].startswith("batch[2500]") and lines[5].endswith("stray")
+
+
+def test_device_of_names_the_odd_ones_out(sim):
+    model = to_device(nn.Linear(2, 2), 0)
+    model.tables = [numbers() for _ in range(7)]
+    with pytest.raises(PlacementError, match=r"on sim:0, but model\.tables\[0\] is on cpu.*2 more"):
+        device_of(model)
+    with pytest.raises(PlacementError, match="no tensors"):
+        device_of({"id": 1})
+
+
+def test_stale_optimizer_state_is_named_by_its_parameter(sim):
+    model = nn.Linear(2, 2, bias=False)
+    optimizer = torch.optim.Adagrad(model.parameters())
+    to_device(model, 0)
+    with pytest.raises(PlacementError, match=r'state\[batch\[0\]\.weight\]\["sum"\] is on cpu\. '):
+        device_of((model, optimizer))
+
+
+def test_keys_and_device_names_stay_text(monkeypatch):
+    stacks.cuda(monkeypatch, [Card(HOSTILE)])
+    holder = nn.Module()
+    setattr(holder, HOSTILE, numbers())
+    report, printed = where([{HOSTILE: numbers()}, holder]), []
+    printer = type("Printer", (), {"text": staticmethod(printed.append)})
+    device_manager._repr_pretty_(printer, False)
+    for html in (report._repr_html_(), device_manager._repr_html_()):
+        assert "&lt;script&gt;" in html and "<script" not in html and html.isprintable()
+    for text in (str(report), *printed):
+        assert "<script>[bold red]" in text and text.replace("\n", "").isprintable()
+
+
+def test_the_repr_of_a_manager_reads_no_hardware():
+    assert repr(DeviceManager(backend="musa")) == "<DeviceManager backend='musa'>"
