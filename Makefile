@@ -9,7 +9,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 ENVS := .envs
 CONDA_CREATE := micromamba create --quiet --yes -c conda-forge
-# With no network, and told to ask no cloud metadata server.
+# With no network (FSDP's test needs loopback), and told to ask no cloud metadata server.
 ON_XLA := unshare -n env PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2
 
 .PHONY: demo test lint bench test-hardware test-xla test-oldest test-broken-packages \
@@ -35,8 +35,9 @@ bench: $(VENV)/.has-tools
 	$(BIN)/python benchmarks/transfers.py
 
 test-xla: $(ENVS)/xla/.ready
-	$(ON_XLA) $(ENVS)/xla/bin/python -m pytest -m "" --on xla:0 $(ARGS) tests/stacks/test_xla.py \
-		tests/test_move_*.py tests/test_place.py tests/test_prefetch.py tests/test_rollback.py
+	$(ON_XLA) $(ENVS)/xla/bin/python -m pytest -m "" --on xla:0 -k "not fsdp" $(ARGS) \
+		tests/stacks/test_xla.py tests/test_move_*.py tests/test_place.py \
+		tests/test_prefetch.py tests/test_rollback.py
 
 test-oldest: $(ENVS)/oldest/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/oldest/bin/python -m pytest -n 2 $(ARGS)

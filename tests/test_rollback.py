@@ -17,7 +17,7 @@ from tests.support import numbers, start_simulator
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.tokens, self.rnn, self.norm = nn.Embedding(5, 3), nn.GRU(3, 3), nn.BatchNorm1d(3)
+        self.tokens, self.rnn, self.norm = nn.Embedding(5, 3), nn.LSTM(3, 3), nn.BatchNorm1d(3)
         self.head = nn.Linear(3, 5, bias=False)
         self.head.weight = self.tokens.weight
         self.mask, self.gains = numbers(), [nn.Parameter(numbers())]
@@ -30,6 +30,11 @@ class Net(nn.Module):
 class NetWithOwnTo(Net):
     def to(self, device):
         return super().to(device)
+
+
+class Refusing(nn.Module):
+    def to(self, device):
+        raise ValueError("no")
 
 
 def trained(kind):
@@ -126,13 +131,18 @@ def test_ctrl_c_between_any_two_lines(device_or_meta):
 
 
 def test_a_later_failure_undoes_earlier_modules(device_or_meta):
-    class Refusing(nn.Module):
-        def to(self, device):
-            raise ValueError("no")
-
     pair = trained(Net)
     before = fingerprint(*pair)
     with pytest.raises(ValueError, match=r"while moving batch\[1\]"):
         to_device([pair, Refusing()], device_or_meta)
     assert fingerprint(*pair) == before
     pair[0](torch.arange(5)).backward()
+
+
+@pytest.mark.parametrize("back_to_cpu", [False, True])
+def test_a_failed_cast_that_starts_on_the_device(back_to_cpu, device):
+    pair = to_device(trained(Net), device)
+    before = fingerprint(*pair)
+    with pytest.raises(ValueError):
+        to_device([pair, Refusing()], "cpu" if back_to_cpu else device, dtype=torch.bfloat16)
+    assert fingerprint(*pair) == before

@@ -119,10 +119,11 @@ def with_items(original: Any, changed: dict[Any, Any]) -> Any:
 
 def _with_state_of(original: Any, clone: Any, shape: Shape) -> Any:
     if shape.has_dict:
-        if attributes(original) is original:  # `self.__dict__ = self`
+        state = attributes(original)
+        if state is original:  # `self.__dict__ = self`
             object.__setattr__(clone, "__dict__", clone)
         else:
-            attributes(clone).update(attributes(original))
+            attributes(clone).update(state)
         if shape.is_passed_over:
             _detach_from_original(attributes(clone))
     for name, value in filled_slots(original, shape) if shape.slots else ():

@@ -30,10 +30,9 @@ _SHARDED_CLASSES = frozenset({"FSDPModule", "FullyShardedDataParallel", "DTensor
 def refuse_unmovable(walk: Walk, strays: list[Tensor]) -> None:
     """Raise for a module that something else has spread out, or that has no data."""
     things: list[Any] = [*walk.modules, *strays]
-    spread: list[Any] = [module for module in walk.modules if "_hf_hook" in vars(module)]
-    for cls in set(map(type, things)):
-        if any(base.__name__ in _SHARDED_CLASSES for base in cls.__mro__):
-            spread += [thing for thing in things if type(thing) is cls]
+    classes = set(map(type, things))
+    sharded = {c for c in classes if any(base.__name__ in _SHARDED_CLASSES for base in c.__mro__)}
+    spread = [*filter(_is_dispatched, walk.modules), *(t for t in things if type(t) in sharded)]
     if spread:
         raise PlacementError(
             f"{Paths(walk).of(spread[0])} is spread over devices by accelerate's device_map, FSDP "
@@ -47,6 +46,12 @@ def refuse_unmovable(walk: Walk, strays: list[Tensor]) -> None:
                 "Nothing was moved. Load the weights with load_state_dict(..., assign=True), or "
                 "call to_empty(device=...) and initialise them."
             )
+
+
+def _is_dispatched(module: Module) -> bool:
+    attributes = vars(module)
+    device_map = attributes.get("hf_device_map")
+    return "_hf_hook" in attributes or bool(device_map and len(set(device_map.values())) > 1)
 
 
 def has_own_methods(walk: Walk) -> bool:

@@ -102,14 +102,16 @@ def rebuild(root: Any, seen: dict[int, Any], new: dict[int, Any]) -> Any:
 
 def _rebuilt_record(record: Any, new: dict[int, Any]) -> Any:
     shape = SHAPES[type(record)]
-    parts = access.items(record, shape) if shape.container else ()
-    changed = {key: new[id(value)] for key, value in parts if id(value) in new}
-    if shape.is_immutable:
-        clone = access.with_items(record, changed)
-    else:
+    if shape.container is None:
         clone = access.shallow_copy(record)
-        for key, value in changed.items():
-            shape.container.__setitem__(clone, key, value)
+    else:
+        changed = {k: new[id(v)] for k, v in access.items(record, shape) if id(v) in new}
+        if shape.is_immutable:
+            clone = access.with_items(record, changed)
+        else:
+            clone = access.shallow_copy(record)
+            for key, value in changed.items():
+                shape.container.__setitem__(clone, key, value)
     if shape.has_dict:
         attributes = access.attributes(clone)
         for name, value in access.attributes(record).items():

@@ -105,12 +105,12 @@ class Shape:
             return OPTIMIZER
         if cls in (weakref.ref, MethodType):
             return BACK_REFERENCE
-        # A copy of an object with a finaliser would release the same resource twice.
-        if issubclass(cls, _NEVER_ENTERED) or _defines(cls, "__del__"):
-            return INERT
         if _defines(cls, "__dlpack__"):
             numpy = sys.modules.get("numpy")
             return INERT if numpy and issubclass(cls, numpy.generic) else ARRAY
+        # A copy of an object with a finaliser would release the same resource twice.
+        if issubclass(cls, _NEVER_ENTERED) or _defines(cls, "__del__"):
+            return INERT
         if issubclass(cls, (str, bytes, bytearray, range, memoryview)):
             return OBJECT
         is_record = issubclass(cls, _RECORDS) or any(_defines(cls, m) for m in _RECORD_MARKS)

@@ -82,5 +82,6 @@ class Undo:
         for saved in self.modules.values():
             if isinstance(rnn := saved.module, RNNBase):
                 weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
-                references = [None if weight is None else weakref.ref(weight) for weight in weights]
-                vars(rnn).update(_flat_weights=weights, _flat_weight_refs=references)
+                rnn._flat_weights = weights
+                # In no variable, where a traceback could keep them alive through a restore.
+                rnn._flat_weight_refs = [None if w is None else weakref.ref(w) for w in weights]
