@@ -275,3 +275,18 @@ def test_a_consolidated_tensordict_forgets_its_old_storage(sim):
         moved.to("cpu", non_blocking=False)["a"].tolist() == [6, 7, 8]
         and original.is_consolidated()
     )
+
+
+def test_a_tensordict_with_a_skipped_key_claims_no_device(device_or_meta):
+    original, _, _ = CASES["tensor_dict"]()
+    moved = to_device(original, device_or_meta, skip_keys="next")
+    assert (moved.device, moved["obs"].device, moved["next"].device) == (None, device_or_meta, CPU)
+
+
+def test_dtype_reaches_a_module_that_a_users_to_moved(device):
+    class Pipeline(Box):
+        def to(self, device):
+            self.model.to(device)
+
+    weight = to_device(Pipeline(model=nn.Linear(2, 2)), device, dtype=torch.bfloat16).model.weight
+    assert (weight.device, weight.dtype) == (device, torch.bfloat16)

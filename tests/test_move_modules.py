@@ -308,3 +308,28 @@ def test_an_unusual_own_to_still_ends_moved_and_cast(returns_a_copy, device_or_m
 
     layer = to_device(Unusual(2, 2), device_or_meta, dtype=torch.bfloat16)
     assert (layer.weight.device, layer.weight.dtype) == (device_or_meta, torch.bfloat16)
+
+
+def test_an_own_to_never_casts_complex_tensors_even_when_nothing_has_to_move(device):
+    model = WithOwnMethods()
+    model.register_buffer("phases", torch.tensor([1 + 2j]))
+    to_device(to_device(model, device), device, dtype=torch.float32)
+    assert model.phases.tolist() == [1 + 2j]
+
+
+def test_a_list_that_is_passed_and_owned_keeps_its_parameters(device_or_meta):
+    model, gain = nn.Module(), nn.Parameter(numbers())
+    model.gains = [gain]
+    assert to_device((model.gains, model), device_or_meta)[0][0] is model.gains[0] is gain
+    assert gain.device == device_or_meta
+
+
+def test_skipping_goes_by_name_and_reaches_unusual_optimizer_state(device_or_meta):
+    model, shared = nn.Linear(2, 2), numbers()
+    model.register_buffer("there", shared)
+    model.register_buffer("host", shared)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    optimizer.state.update({model.weight: numbers(), model.bias: {"history": [numbers()]}})
+    to_device((model, optimizer), device_or_meta, skip_keys=["host", "bias"])
+    assert device_of([model.there, optimizer.state[model.weight]]) == device_or_meta
+    assert device_of([model.host, optimizer.state[model.bias]]) == CPU

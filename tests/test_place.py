@@ -307,3 +307,70 @@ def test_a_subclass_with_its_own_new_is_placed(sim):
             self.head = nn.Linear(2, 2)
 
     assert device_of(Odd()) == sim[0]
+
+
+def test_a_copied_part_keeps_its_dtype_and_skipped_keys(sim):
+    @place(dtype=torch.bfloat16, skip_keys="table")
+    class Part(Net):
+        pass
+
+    (part,) = place(1)(lambda: nn.Sequential(copy.deepcopy(Part())))()
+    assert (part.layer.weight.device, part.layer.weight.dtype) == (sim[1], torch.bfloat16)
+    assert part.table.device == CPU
+
+
+def test_a_factory_owns_the_leaves_that_it_made_but_not_those_it_was_given(sim):
+    given = numbers().requires_grad_()
+    passed_on, made = place(lambda x: (x, numbers().requires_grad_()))(given)
+    assert (given.device, passed_on.device, made.device, made.is_leaf) == (
+        CPU,
+        sim[0],
+        sim[0],
+        True,
+    )
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_whole_and_its_parts_move_as_one(fails, sim):
+    @place(1)
+    class Part(nn.Sequential):
+        pass
+
+    @place(1)
+    def build(layer):
+        whole = nn.Sequential(Part(layer))
+        whole.table = whole[0].table = numbers()
+        whole.empty = torch.empty(1, device="meta" if fails else "cpu")
+        return whole
+
+    layer = nn.Linear(2, 2)
+    if fails:
+        with pytest.raises(NotImplementedError, match="meta"):
+            build(layer)
+    else:
+        whole = build(layer)
+        assert whole.table is whole[0].table
+    assert device_of(layer) == (CPU if fails else sim[1])
+
+
+def test_a_subclasses_own_from_pretrained_is_wrapped(sim):
+    class Loadable(Net):
+        @classmethod
+        def from_pretrained(cls):
+            return cls(device="cpu")
+
+    assert device_of(Loadable.from_pretrained()) == sim[0]
+
+
+def test_lightning_still_finds_a_subclasses_hyperparameters(sim):
+    @place
+    class Base(pytest.importorskip("lightning").LightningModule):
+        def __init__(self, size):
+            super().__init__()
+            self.save_hyperparameters()
+
+    class Derived(Base):
+        def __init__(self, width):
+            super().__init__(size=width)
+
+    assert dict(Derived(5).hparams) == {"size": 5, "width": 5}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import UserDict, UserList
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,13 +44,19 @@ _MODULE_INTERNALS = frozenset(
 _HOST_COUNTERS = ("step", "mu_product")
 
 
+class Ownership(NamedTuple):
+    """Says that the root was just built, and so owns its attributes as a record would."""
+
+    in_place: bool = False  # it is to be changed, not copied
+    borrowed: Collection[int] = ()  # the ids of its constructor's arguments
+    leave: Collection[int] = ()  # the ids of parts that have been placed already
+
+
 class Walk:
     """All that is inside `root`. Every table is keyed by `id`, in the order of discovery.
 
-    `built` says that `root` was just constructed, so it owns its attributes, and `in_place` that
-    it is to be changed rather than copied. `leave` holds the ids of things to pass over. An object
-    with a `to` of its own is entered only where `enters` says so. A module that `trace_mover`
-    claims is never entered.
+    An object with a `to` of its own is entered only where `enters` says so. A module that
+    `trace_mover` claims is never entered.
     """
 
     def __init__(
@@ -58,9 +64,7 @@ class Walk:
         root: object,
         skip_keys: Collection[Any] = (),
         *,
-        built: bool = False,
-        in_place: bool = False,
-        leave: Collection[int] = (),
+        built: Ownership | None = None,
         enters: Callable[[object], bool] = lambda _: True,
         trace_mover: Callable[[Module], Callable[[], None] | None] | None = None,
     ) -> None:
@@ -82,9 +86,10 @@ class Walk:
         self.state_owners: dict[int, Tensor] = {}  # the parameter that a state tensor is for
         self.counters: dict[int, bool] = {}  # never cast; true if it belongs on the CPU
 
-        self._skip_keys, self._built, self._leave = skip_keys, built, leave
+        self.skip_keys, self._built = skip_keys, built
+        self._leave = built.leave if built else ()
         self._enters, self._trace_mover = enters, trace_mover
-        self._root_in_place = in_place
+        self._root_in_place = bool(built and built.in_place)
         self._back_references: list[Any] = []
         self._queues: tuple[list[tuple[Any, Shape, int]], ...] = ([], [], [], [])
         self._run()
@@ -94,7 +99,8 @@ class Walk:
         root, shape = self.root, SHAPES[type(self.root)]
         # Only what is changed in place can be entered whatever it is, since it needs no copy.
         is_data = shape.role not in (TENSOR, ARRAY, MODULE, OPTIMIZER)
-        is_owner = self._root_in_place or (shape.role == OBJECT and not shape.has_own_to)
+        moves_itself = shape.has_own_to and not self._enters(root)
+        is_owner = self._root_in_place or (shape.role == OBJECT and not moves_itself)
         if self._built and is_data and is_owner and id(root) not in self._leave:
             self.objects[id(root)], self.links[id(root)] = root, []
             self._queues[_PASSED].append((root, shape, 1))
@@ -119,6 +125,24 @@ class Walk:
             key = id(access.referent(reference))
             if key in self.objects and key not in self.tensors:
                 self.links[key].append((reference, ITEM, None))
+        if self._built or self.modules:
+            for key, tensor in self.tensors.items():
+                if _is_trainable(tensor) and self._is_owned(key):
+                    self.trainable[key] = tensor
+
+    def _is_owned(self, key: int) -> bool:
+        """Whether it was just built, or a module holds it, however indirectly."""
+        if self._built and key not in self._built.borrowed:
+            return True
+        above, seen = [key], {key}
+        for inner in above:
+            for holder, _, _ in self.links.get(inner, ()):
+                if SHAPES[type(holder)].role == MODULE:
+                    return True
+                if id(holder) not in seen:
+                    seen.add(id(holder))
+                    above.append(id(holder))
+        return False
 
     def _meet(
         self, holder: Any, how: int, parts: Iterable[tuple[Any, Any]], context: int, depth: int
@@ -142,9 +166,6 @@ class Walk:
                     self._sort(part, shape, context, depth)
             if role == TENSOR and not (context == _IN_OPTIMIZER and part_id in self.optimized):
                 self.tensors[part_id] = part
-                is_owned = self._built or context == _IN_MODULE
-                if is_owned and part.is_leaf and _is_trainable(part):
-                    self.trainable[part_id] = part
 
     def _sort(self, part: Any, shape: Shape, context: int, depth: int) -> None:
         role = shape.role
@@ -166,7 +187,7 @@ class Walk:
             )
 
     def _unskipped(self, parts: Iterable[tuple[Any, Any]]) -> Iterable[tuple[Any, Any]]:
-        skip_keys = self._skip_keys
+        skip_keys = self.skip_keys
         return [part for part in parts if part[0] not in skip_keys] if skip_keys else parts
 
     def _enter_data(self, holder: Any, shape: Shape, context: int, depth: int) -> None:
@@ -179,7 +200,7 @@ class Walk:
             return
         attributes = access.attributes(holder)
         parts = self._unskipped(attributes.items())
-        if "data" in self._skip_keys and issubclass(type(holder), (UserDict, UserList)):
+        if "data" in self.skip_keys and issubclass(type(holder), (UserDict, UserList)):
             parts = [*parts, ("data", attributes.get("data"))]  # where their items live
         if shape.is_passed_over:
             parts = [part for part in parts if part[0] not in STORAGE_NOTES]
@@ -199,9 +220,9 @@ class Walk:
             return self._unskipped(parts)
         if issubclass(type(holder), PackedSequence):
             self.counters[id(holder.batch_sizes)] = True
-        if self._skip_keys and base is tuple:
+        if self.skip_keys and base is tuple:
             fields = enumerate(access.field_names(holder))
-            skipped = {position for position, name in fields if name in self._skip_keys}
+            skipped = {position for position, name in fields if name in self.skip_keys}
             return [part for part in parts if part[0] not in skipped]
         return parts
 
@@ -237,9 +258,7 @@ class Walk:
                         self.counters[id(value)] = on_host
             for parameter in group["params"]:
                 self.optimized[id(parameter)] = parameter
-                for name, value in state.get(parameter, {}).items():
-                    if not isinstance(value, Tensor):
-                        continue
+                for name, value in _named_tensors(state.get(parameter)):
                     self.state_owners[id(value)] = parameter
                     if name in _HOST_COUNTERS or value.dim() < min(parameter.dim(), 1):
                         self.counters[id(value)] = on_host and name in _HOST_COUNTERS
@@ -256,5 +275,17 @@ class Walk:
         return found | {id(grad): grad for grad in gradients if grad is not None}
 
 
+def _named_tensors(state: object, name: object = None) -> Iterator[tuple[object, Tensor]]:
+    """The tensors in one parameter's state, each with the nearest key above it."""
+    if isinstance(state, Tensor):
+        yield name, state
+    elif isinstance(state, dict):
+        for key, value in state.items():
+            yield from _named_tensors(value, key)
+    elif isinstance(state, (list, tuple, deque)):
+        for value in state:
+            yield from _named_tensors(value, name)
+
+
 def _is_trainable(tensor: Tensor) -> bool:
-    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+    return tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))

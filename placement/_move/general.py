@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from placement._errors import warn_once
 from placement._move import modules, self_movers
-from placement._move.collect import Walk
+from placement._move.collect import Ownership, Walk
 from placement._move.copier import Copier
 from placement._move.failure import release_frames, report_failure
 from placement._move.paths import Paths
@@ -20,7 +19,7 @@ from placement._move.undo import Undo
 
 
 class Move:
-    """One move. `built`, `in_place` and `leave` are as in `Walk`."""
+    """One move. `built` is given for what `@place` has just constructed."""
 
     def __init__(
         self,
@@ -29,12 +28,10 @@ class Move:
         skip_keys: frozenset[Any],
         arrays: bool = False,
         *,
-        built: bool = False,
-        in_place: bool = False,
-        leave: Collection[int] = (),
+        built: Ownership | None = None,
     ) -> None:
         self._copier, self._skip_keys, self._arrays = copier, skip_keys, arrays
-        self._built, self._in_place, self._leave = built, in_place, leave
+        self._built = built
         self._undo: Undo | None = None
         self._walk = self._collect(root)
 
@@ -44,8 +41,6 @@ class Move:
             root,
             self._skip_keys,
             built=self._built,
-            in_place=self._in_place,
-            leave=self._leave,
             enters=self_movers.is_running if moves else lambda _: True,
             trace_mover=self._copier.target.trace_mover,
         )
@@ -55,13 +50,16 @@ class Move:
             return self._run()
         except BaseException as error:
             release_frames(error)  # what they refer to could keep a parameter from being swapped
-            while self._undo:
-                with suppress(KeyboardInterrupt):  # a second Ctrl-C must not leave it half-way
-                    self._undo.restore()
-                    self._undo = None
+            self.roll_back()
             copier = self._copier
             report_failure(error, copier.copies, self._walk, copier.current, copier.target)
             raise
+
+    def roll_back(self) -> None:
+        while self._undo:
+            with suppress(KeyboardInterrupt):  # a second Ctrl-C must not leave it half-way
+                self._undo.restore()
+                self._undo = None
 
     def _run(self) -> Any:
         walk, copier = self._walk, self._copier
@@ -161,7 +159,9 @@ class Move:
         if copier.dtype is None:
             return moved
         caster = Copier(copier.target, copier.dtype, False, cast_only=True)
-        return Move(moved, caster, self._skip_keys).run()
+        # The modules that it has just moved are its own, so they are cast with it.
+        owner = Ownership() if Walk(moved, self._skip_keys).bystanders else None
+        return Move(moved, caster, self._skip_keys, built=owner).run()
 
     def _put_in_replacements(self, result: object, replaced: dict[int, Tensor], undo: Undo) -> Any:
         first = undo.parameters[next(iter(replaced))].parameter
@@ -201,8 +201,13 @@ def _stale_notes(walk: Walk, copier: Copier) -> list[tuple[Any, str, Any]]:
         new: object = copier.device
         if isinstance(old, torch.dtype):
             new = copier.dtype if old.is_floating_point else None
-        if new is not None and new != old:
-            notes.append((holder, name, new))
+        if new is None or new == old:
+            continue
+        if walk.skip_keys and isinstance(new, torch.device):
+            skipped = (t for key, t in Walk(holder).tensors.items() if key not in walk.tensors)
+            if any(tensor.device != new for tensor in skipped):
+                new = None  # it is on no one device now
+        notes.append((holder, name, new))
     return notes
 
 

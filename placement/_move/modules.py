@@ -87,12 +87,15 @@ def move_modules(
 
     for module in with_own_to:
         copier.current = module
-        with _Rerouted(copier, kept) if kept or any_strays else nullcontext():
+        with _Rerouted(copier, kept) if kept or any_strays or copier.dtype else nullcontext():
             result = self_movers.call_to(module, copier, with_dtype=True)
         copier.current = None
         if isinstance(result, Module) and result is not module:  # it moved a copy instead
             module._apply(convert)
         _cast_what_is_left(module, copier, kept)
+    for saved in undo.modules.values() if walk.skip_keys else ():
+        for name in saved.buffers.keys() & walk.skip_keys:  # it may have moved under another name
+            saved.module._buffers[name] = saved.buffers[name]
     return _mend(undo, stand_ins)
 
 

@@ -97,7 +97,7 @@ def rebuild(root: Any, seen: dict[int, Any], new: dict[int, Any]) -> Any:
         else:
             clone = _rebuilt_record(holder, new)
         new[holder_id] = clone
-    return clone
+    return new[id(root)]
 
 
 def _rebuilt_record(record: Any, new: dict[int, Any]) -> Any:

@@ -12,7 +12,8 @@ import torch
 from placement._move.copier import check_dtype
 from placement._move.move import as_key_set
 from placement._place.classes import Init, place_class
-from placement._place.construction import Options, construct
+from placement._place.construction import construct
+from placement._place.parts import Options
 from placement._select.ids import DeviceId, parse
 
 _Constructor = TypeVar("_Constructor", bound=Callable[..., Any])

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from placement._place.construction import OPTIONS, Options, construct
+from placement._place.construction import construct, is_under_construction
+from placement._place.parts import OPTIONS, Options
 
 
 def place_class(cls: type, options: Options) -> type:
@@ -24,13 +25,17 @@ def place_class(cls: type, options: Options) -> type:
             "that returns one."
         )
     setattr(cls, OPTIONS, options)
-    _New.install(cls)
+    _cover_constructors(cls)
     _InitSubclass.install(cls)
     if "__init__" in vars(cls):
         Init.install(cls)
+    return cls
+
+
+def _cover_constructors(cls: type) -> None:
+    _New.install(cls)
     if hasattr(cls, "from_pretrained"):
         _FromPretrained.install(cls)
-    return cls
 
 
 class _Layer:
@@ -72,14 +77,14 @@ class _New(_Layer):
 
 
 class _InitSubclass(_Layer):
-    """Covers a subclass whose own `__new__` doesn't call ours."""
+    """Covers a subclass whose own `__new__` or `from_pretrained` doesn't call ours."""
 
     method = "__init_subclass__"
 
     def __get__(self, instance: Any, owner: type) -> Any:
         def __init_subclass__(**options: Any) -> None:
             self._beneath(None, owner)(**options)
-            _New.install(owner)
+            _cover_constructors(owner)
 
         return __init_subclass__
 
@@ -103,6 +108,9 @@ class Init(_Layer):
         function = self._beneath(None, owner)
         if instance is None:
             return function
+        # With no frame of ours between two `__init__`s: Lightning reads hyperparameters off them.
+        if function is not object.__init__ and is_under_construction(instance):
+            return self._beneath(instance, owner)
 
         @wraps(function)
         def __init__(instance: Any, /, *args: Any, **kwargs: Any) -> None:
