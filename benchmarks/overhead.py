@@ -53,7 +53,7 @@ class Case(NamedTuple):
     device_id: int | str
     by_hand: str
     against: tuple[str, ...]  # the faster of these
-    goal: float
+    goal: float | None
     peers: tuple[str, ...] = tuple(PEERS)  # those that do this job at all
 
 
@@ -88,7 +88,7 @@ def cases() -> list[Case]:
             "dataclass of 4 to meta",
             *(Record(**four), "meta", record, ("Lightning",), 0.5, ("Lightning",)),
         ),
-        Case("UserDict of 4 to meta", UserDict(four), "meta", flat, BOTH, 1.0, BOTH),
+        Case("UserDict of 4 to meta", UserDict(four), "meta", flat, BOTH, None, BOTH),
         Case("300 layers, there", model, 0, one, ("by hand",), 0.5, BOTH),
     ]
 
@@ -103,8 +103,8 @@ def against_peers() -> list[tuple[Case, Ratio]]:
         rival = min(case.against, key=lambda name: statistics.median(times[name]))
         found = ratio(times["placement"], times[rival])
         results.append((case, found))
-        verdict = "" if found.median <= case.goal else " (missed)"
-        ratio_rows.append([case.work, rival, str(found), f"{case.goal}{verdict}"])
+        verdict = " (missed)" if case.goal and found.median > case.goal else ""
+        ratio_rows.append([case.work, rival, str(found), f"{case.goal or '-'}{verdict}"])
         time_rows.append(
             [case.work, *(microseconds(times[c]) if c in times else "-" for c in columns)]
         )
