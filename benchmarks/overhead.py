@@ -75,6 +75,9 @@ def cases() -> list[Case]:
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(300))).to(there)
     return [
         Case("one tensor, there", torch.ones(8, device=there), 0, one, ("by hand",), 0.85),
+        Case(
+            "one tensor, on meta already", torch.ones(8).to("meta"), "meta", one, ("by hand",), 0.85
+        ),
         Case("dict of 4, there", to_device(four, 0), 0, flat, ("accelerate",), 0.25),
         Case("1,000 nested, there", nested(1000, there), 0, two_deep, ("accelerate",), 0.25),
         Case("one tensor to meta", torch.ones(8), "meta", one, BOTH, 1.05),

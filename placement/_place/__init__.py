@@ -55,12 +55,10 @@ def place(
         return _decorate(options, device_id)
     try:
         parse(device_id)
-    except TypeError as error:
-        if isinstance(device_id, (bool, float)):
+    except TypeError:
+        if isinstance(device_id, (bool, float)):  # more likely meant as an id
             raise
-        raise TypeError(
-            f"{_not_a_constructor(device_id)} Or, if an id was meant: {error}"
-        ) from None
+        raise TypeError(_not_a_constructor(device_id)) from None
     return partial(_decorate, options._replace(device_id=device_id))
 
 
