@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from placement._render import printable
+from placement._select.required import required_backend
 from placement._version import __version__
 
 TIME_LIMIT = 45  # seconds for each child
@@ -112,7 +113,7 @@ def _probed(backend: dict[str, Any], environment: dict[str, str]) -> dict[str, A
 
 
 def _findings(backends: list[dict[str, Any]]) -> tuple[list[str], int]:
-    required = os.environ.get("PLACEMENT_BACKEND", "").strip().lower()
+    required = required_backend()
     usable = [backend for backend in backends if backend["state"] == "usable"]
     fit = (b for b in usable if (b["name"].lower() == required if required else b["automatic"]))
     in_use = next(fit, None)

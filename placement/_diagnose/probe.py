@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from placement._errors import first_cause
+from placement._select.required import required_backend
 
 if TYPE_CHECKING:
     from placement.vendors import Vendor
@@ -26,7 +27,7 @@ def main(task: str, report: str) -> None:
 
 
 def _is_required(name: str) -> bool:
-    return os.environ.get("PLACEMENT_BACKEND", "").strip().lower() == name.lower()
+    return required_backend() == name.lower()
 
 
 def _survey() -> dict[str, Any]:

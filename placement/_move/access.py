@@ -35,6 +35,12 @@ def items(holder: Any, shape: Shape) -> Iterable[tuple[Any, Any]]:
     return found
 
 
+def values(holder: Any, shape: Shape) -> Iterable[Any]:
+    base = shape.container
+    found: Iterable[Any] = base.values(holder) if base in MAPPINGS else base.__iter__(holder)
+    return found
+
+
 def field_names(holder: object) -> tuple[str, ...]:
     """The names of a named tuple's items."""
     cls = type(holder)
@@ -107,13 +113,13 @@ def with_items(original: Any, changed: dict[Any, Any]) -> Any:
     pairs = [(key, changed.get(key, value)) for key, value in items(original, shape)]
     if cls is MappingProxyType:
         return MappingProxyType(dict(pairs))
-    values = [value for _, value in pairs]
+    members = [value for _, value in pairs]
     if shape.container is DictValues:
         return dict(pairs).values()
     try:
-        clone = shape.container.__new__(cls, values)
+        clone = shape.container.__new__(cls, members)
     except TypeError:  # a struct sequence, such as the result of torch.max
-        return cls(values)
+        return cls(members)
     return _with_state_of(original, clone, shape)
 
 

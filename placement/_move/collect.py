@@ -212,8 +212,8 @@ class Walk:
     def _items(self, holder: Any, shape: Shape) -> Iterable[tuple[Any, Any]]:
         base = shape.container
         if base.__len__(holder) > 32:
-            values = base.values(holder) if base in MAPPINGS else base.__iter__(holder)
-            if all(SHAPES[cls].role == INERT for cls in set(map(type, values))):
+            classes = set(map(type, access.values(holder, shape)))
+            if all(SHAPES[cls].role == INERT for cls in classes):
                 return ()
         parts = access.items(holder, shape)
         if base in MAPPINGS:

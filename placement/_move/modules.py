@@ -63,10 +63,9 @@ def move_modules(
     walk: Walk, loose: list[Tensor], copier: Copier, undo: Undo, *, any_strays: bool
 ) -> dict[int, Tensor]:
     """Move the walk's modules and `loose` parameters. Return those that had to be replaced."""
-    kept = _passed_over(walk, undo) - set(map(id, loose))
+    kept = _passed_over(walk, undo) | set(map(id, loose))  # a loose one may be a buffer too
     undo.save_parameters(loose)
     stand_ins = [(t, _stand_in(t, copier)) for t in loose if copier.changes(t)]
-    kept.update(map(id, loose))  # one may be a buffer too
 
     def convert(tensor: Tensor) -> Tensor:
         return tensor if id(tensor) in kept else copier.copy(tensor)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from placement._move import access
 from placement._move.collect import MAX_DEPTH
-from placement._move.shapes import ARRAY, ATOMS, DEVICE_NOTES, INERT, MAPPINGS, SHAPES
+from placement._move.shapes import ARRAY, ATOMS, DEVICE_NOTES, INERT, SHAPES
 
 CONTAINERS = frozenset({dict, list, tuple})
 _BEING_COLLECTED = object()
@@ -70,9 +70,7 @@ def collect(
 
 def _values(record: Any) -> list[Any]:
     shape = SHAPES[type(record)]
-    base, values = shape.container, []
-    if base:
-        values += base.values(record) if base in MAPPINGS else base.__iter__(record)
+    values = list(access.values(record, shape)) if shape.container else []
     if shape.has_dict:
         attributes = access.attributes(record)
         if shape.is_passed_over and not attributes.keys().isdisjoint(DEVICE_NOTES):

@@ -15,6 +15,7 @@ from placement._errors import DeviceUnavailableError, PlacementError, warn_once
 from placement._select import freest, launchers
 from placement._select.auto import Auto
 from placement._select.ids import CPU, FORMS, DeviceId, Request, parse
+from placement._select.required import required_backend
 from placement.vendors.base import Vendor
 from placement.vendors.causes import Status
 from placement.vendors.cpu import CpuVendor
@@ -36,7 +37,7 @@ class Resolver:
     """Not thread-safe: its manager holds a lock around it."""
 
     def __init__(self, backend: str | None, vendors: Sequence[Vendor] | None) -> None:
-        self._required = (backend or os.environ.get("PLACEMENT_BACKEND", "")).strip().lower()
+        self._required = required_backend(backend)
         self._asked_by = "backend=" if backend else "PLACEMENT_BACKEND"
         self._vendors = vendors
         self.cpu = Status(CpuVendor(), "usable")

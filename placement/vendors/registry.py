@@ -84,9 +84,12 @@ class Registry:
         self, wanted: Callable[[Vendor], bool], *, required: bool = False
     ) -> Iterator[Status]:
         for vendor in filter(wanted, self.vendors):
-            if id(vendor) not in self._statuses:
-                self._statuses[id(vendor)] = examine(vendor, required=required)
-            yield self._statuses[id(vendor)]
+            yield self._status(vendor, required=required)
+
+    def _status(self, vendor: Vendor, *, required: bool = False) -> Status:
+        if id(vendor) not in self._statuses:
+            self._statuses[id(vendor)] = examine(vendor, required=required)
+        return self._statuses[id(vendor)]
 
     def first_usable(self) -> Status | None:
         statuses = self.examine(lambda vendor: vendor._is_automatic)
@@ -95,13 +98,14 @@ class Registry:
     def without_counting(self, required: str) -> Vendor | None:
         """The backend, where that can be told without starting a runtime that must start later."""
         for vendor in self.vendors:
-            if vendor.name != required if required else not vendor._is_automatic:
+            is_candidate = vendor.name == required if required else vendor._is_automatic
+            if not is_candidate:
                 continue
             if id(vendor) not in self._statuses:
                 with suppress(Exception, SystemExit):  # the probe will say what is wrong
                     if (variant := vendor._variant())._is_surely_there():
                         return variant
-            if required or next(self.examine([vendor].__contains__)).devices:
+            if required or self._status(vendor).devices:
                 break
         return None
 
