@@ -374,3 +374,19 @@ def test_lightning_still_finds_a_subclasses_hyperparameters(sim):
             super().__init__(size=width)
 
     assert dict(Derived(5).hparams) == {"size": 5, "width": 5}
+
+
+def test_tensors_shared_with_a_part_stay_shared_when_they_are_packed(sim):
+    @place(1)
+    class Part(nn.Module):
+        pass
+
+    @place(1)
+    def build():
+        whole = nn.Sequential(Part())
+        whole[0].tables = [numbers() for _ in range(20)]
+        whole.tables = list(whole[0].tables)
+        return whole
+
+    whole, counts = transfers_during(build)
+    assert whole.tables[0] is whole[0].tables[0] and counts.up == 1

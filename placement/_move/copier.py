@@ -80,7 +80,7 @@ class Copier:
         """Copy tensors that all need it. The caller keeps them alive."""
         copies, target, device = self.copies, self.target, self.device
         if len(tensors) >= packing.MIN_TENSORS and device and (target.packs or target.is_host):
-            packing.copy_packed(list(tensors.values()), self)
+            packing.copy_packed([t for key, t in tensors.items() if key not in copies], self)
         keeps_dtype = self.dtype is None and target.has_float64
         for key, tensor in tensors.items():
             if key not in copies:
