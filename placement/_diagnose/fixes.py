@@ -12,7 +12,7 @@ import torch
 
 from placement._diagnose.frames import variables
 from placement._diagnose.suspects import Suspect, in_callers
-from placement._walk.found import is_trainable
+from placement._walk.leaf import is_trainable
 
 
 class Verdict:

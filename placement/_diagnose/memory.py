@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from placement._diagnose import caches
 from placement._diagnose.frames import ipython, variables
-from placement._diagnose.storages import Reach, Storage
+from placement._diagnose.storages import Storage, StorageFinder
 from placement._errors import PlacementError
 from placement._render import format_bytes, printable
 from placement._select.chooser import global_chooser
@@ -47,12 +47,12 @@ def allocated() -> dict[torch.device, tuple[int, int]]:
 
 def holders(frames: list[FrameType], error: BaseException | None = None) -> list[Holder]:
     """Largest first. `frames` are the user's, the innermost last."""
-    reach, cached = _reach(frames), caches.cached()
-    named = {name: reach.on_accelerators(value) for name, value in _names(frames)}
+    finder, cached = _finder(frames), caches.cached()
+    named = {name: finder.on_accelerators(value) for name, value in _names(frames)}
     held = {name: direct for name, (direct, _) in named.items()}
     held |= {f"{name} (its autograd graph)": graph for name, (_, graph) in named.items()}
-    held["the failed call"] = _all_of(reach, error)
-    held |= {each.name: _all_of(reach, each.value) for each in cached}
+    held["the failed call"] = _all_of(finder, error)
+    held |= {each.name: _all_of(finder, each.value) for each in cached}
     held = {name: storages for name, storages in held.items() if storages}
 
     found: list[Holder] = []
@@ -82,15 +82,15 @@ def _size(storages: _Storages, among: _Storages) -> int:
     return sum(storages[key].nbytes for key in storages.keys() & among.keys())
 
 
-def _all_of(reach: Reach, thing: object) -> _Storages:
-    direct, in_graphs = reach.on_accelerators(thing)
+def _all_of(finder: StorageFinder, thing: object) -> _Storages:
+    direct, in_graphs = finder.on_accelerators(thing)
     return direct | in_graphs
 
 
-def _reach(frames: list[FrameType]) -> Reach:
+def _finder(frames: list[FrameType]) -> StorageFinder:
     shell = ipython()
     walls = [shell, shell.user_ns, shell.history_manager.output_hist] if shell else []
-    return Reach([*walls, *(frame.f_globals for frame in frames)])
+    return StorageFinder([*walls, *(frame.f_globals for frame in frames)])
 
 
 def _names(frames: list[FrameType]) -> list[tuple[str, object]]:
@@ -148,8 +148,8 @@ def reclaim() -> int:
 
 
 def _drop_what_is_cached(frames: list[FrameType]) -> list[str]:
-    reach = _reach(frames)
-    holding = [each for each in caches.cached() if _all_of(reach, each.value)]
+    finder = _finder(frames)
+    holding = [each for each in caches.cached() if _all_of(finder, each.value)]
     for each in holding:
         each.drop()
     return [each.name for each in holding]

@@ -15,17 +15,17 @@ def placed_on_purpose(walk: Walk, *, roots_too: bool = False) -> set[int]:
     meant: set[int] = set()
     for module in walk.modules:
         if vars(module).get("hf_device_map"):
-            meant.update(key for key, found in Walk(module).found.items() if found.is_registered)
+            meant.update(key for key, leaf in Walk(module).leaves.items() if leaf.is_registered)
         options = options_of(module)
         is_part = roots_too or walk.owner_of(module) is not None
         has_id = options and options.device_id is not None and is_part
         if not (has_id or (options and options.skip_keys)):
             continue
-        inside = Walk(module).found
-        meant |= inside.keys() - Walk(module, skip_keys=options.skip_keys).found.keys()
+        inside = Walk(module).leaves
+        meant |= inside.keys() - Walk(module, skip_keys=options.skip_keys).leaves.keys()
         with suppress(PlacementError):
             if has_id:
                 device = global_chooser.device(options.device_id, on_purpose=True).torch_device
-                meant.update(key for key, found in inside.items() if found.tensor.device == device)
+                meant.update(key for key, leaf in inside.items() if leaf.tensor.device == device)
     gradients = walk.gradients().items()
-    return meant | {key for key, found in gradients if id(found.holder) in meant}
+    return meant | {key for key, leaf in gradients if id(leaf.holder) in meant}

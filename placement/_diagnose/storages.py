@@ -52,7 +52,7 @@ def storages_of(tensor: Tensor) -> dict[int, Storage]:
     return found
 
 
-class Reach:
+class StorageFinder:
     """Stops at Python's modules, at libraries' classes and at `walls`, which lead everywhere."""
 
     def __init__(self, walls: Collection[object]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from placement._diagnose.purposes import placed_on_purpose
 from placement._diagnose.storages import Storage, parts_of, storages_of
 from placement._render import Bar, Table, format_bytes
-from placement._walk.found import Found, Role
+from placement._walk.leaf import Leaf, Role
 from placement._walk.paths import Paths
 from placement._walk.walk import Reach, Walk
 
@@ -26,22 +26,22 @@ _MARKS = _STRAY, _LEFT, _MEANT, _PLAIN, _AT_HOME = (
 )
 
 
-def every_tensor(walk: Walk) -> dict[int, Found]:
+def every_tensor(walk: Walk) -> dict[int, Leaf]:
     """Parameters and buffers first, then data, what optimizers optimize, and gradients."""
 
-    def rank(entry: tuple[int, Found]) -> tuple[bool, ...]:
-        found = entry[1]
-        return found.role is Role.LEFT, not found.is_registered, found.role is Role.OPTIMIZED
+    def rank(entry: tuple[int, Leaf]) -> tuple[bool, ...]:
+        leaf = entry[1]
+        return leaf.role is Role.LEFT, not leaf.is_registered, leaf.role is Role.OPTIMIZED
 
-    ordered = dict(sorted(walk.found.items(), key=rank))
-    return ordered | {key: found for key, found in walk.gradients().items() if key not in ordered}
+    ordered = dict(sorted(walk.leaves.items(), key=rank))
+    return ordered | {key: leaf for key, leaf in walk.gradients().items() if key not in ordered}
 
 
 def left_behind(walk: Walk) -> set[int]:
     """The ids of the tensors that a move leaves where they are."""
-    left = {key for key, found in every_tensor(walk).items() if found.role is Role.LEFT}
-    moving = (found for key, found in walk.found.items() if key not in left)
-    return left if all(found.tensor.is_meta for found in moving) else left | walk.templates()
+    left = {key for key, leaf in every_tensor(walk).items() if leaf.role is Role.LEFT}
+    moving = (leaf for key, leaf in walk.leaves.items() if key not in left)
+    return left if all(leaf.tensor.is_meta for leaf in moving) else left | walk.templates()
 
 
 class Entry(NamedTuple):
@@ -65,17 +65,17 @@ class Survey:
         self._name = name or self._root
         self.entries: list[Entry] = []
         self._storages: dict[int, Storage] = {}
-        for key, found in every_tensor(walk).items():
-            tensor = found.tensor
-            marks = {_LEFT: key in left, _AT_HOME: found.is_at_home, _MEANT: key in meant}
+        for key, leaf in every_tensor(walk).items():
+            tensor = leaf.tensor
+            marks = {_LEFT: key in left, _AT_HOME: leaf.is_at_home, _MEANT: key in meant}
             mark = next(filter(marks.get, marks), _PLAIN)
-            is_trained = found.is_registered or found.role in (Role.TRAINED, Role.OPTIMIZED)
+            is_trained = leaf.is_registered or leaf.role in (Role.TRAINED, Role.OPTIMIZED)
             facts = tensor.device, tensor.dtype, *_extent(tensor)
             self.entries.append(
-                Entry(paths.verbatim(tensor), *facts, mark, is_trained and key in walk.found)
+                Entry(paths.verbatim(tensor), *facts, mark, is_trained and key in walk.leaves)
             )
             self._storages |= storages_of(tensor)
-        self._not_entered = [self.spelled(paths.of(bystander)) for bystander in walk.bystanders]
+        self._not_entered = [self.spelled(paths.of(module)) for module in walk.referenced]
 
     def spelled(self, path: str) -> str:
         return self._name + path.removeprefix(self._root)

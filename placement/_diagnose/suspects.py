@@ -20,7 +20,7 @@ from placement._diagnose.purposes import placed_on_purpose
 from placement._diagnose.source import UNKNOWN, failing_node, operands, value_of
 from placement._diagnose.survey import every_tensor, left_behind
 from placement._torch import torch_knows
-from placement._walk.found import Role
+from placement._walk.leaf import Role
 from placement._walk.paths import Paths
 from placement._walk.walk import Reach, Walk
 
@@ -192,16 +192,16 @@ def _inside(name: str, holder: object, involved: Collection[int]) -> Iterator[Su
     walk = Walk(holder, reach=Reach.SEEN)
     paths, shown = Paths(walk, lambda _: name), Counter[tuple[torch.device, bool]]()
     left, placed = left_behind(walk), placed_on_purpose(walk, roots_too=True)
-    for key, found in every_tensor(walk).items():
-        tensor, took_part = found.tensor, not involved or key in involved
-        if found.role is Role.HOST_COUNTER or (key in left and not took_part):
+    for key, leaf in every_tensor(walk).items():
+        tensor, took_part = leaf.tensor, not involved or key in involved
+        if leaf.role is Role.HOST_COUNTER or (key in left and not took_part):
             continue
         shown[tensor.device, key in left] += took_part
         is_shown = took_part and shown[tensor.device, key in left] <= _PER_DEVICE
         suspect = Suspect(paths.of(tensor), tensor.device, "variable", tensor, name, is_shown)
         if key in left:
             yield suspect._replace(kind="left")
-        elif found.is_registered or found.role in (Role.OPTIMIZED, Role.WEIGHT):
+        elif leaf.is_registered or leaf.role in (Role.OPTIMIZED, Role.WEIGHT):
             yield suspect._replace(
                 kind="weight", owner="" if _is(holder, Optimizer) else name, is_placed=key in placed
             )

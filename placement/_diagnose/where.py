@@ -89,7 +89,7 @@ def device_of(obj: object) -> torch.device:
     if isinstance(obj, Tensor):
         return obj.device
     walk = Walk(obj)
-    devices = {found.tensor.device for found in (walk.found | walk.gradients()).values()}
+    devices = {leaf.tensor.device for leaf in (walk.leaves | walk.gradients()).values()}
     if len(devices) == 1:
         return devices.pop()  # without the cost of spelling out paths
     survey, kind = Survey(obj, name_in(sys._getframe(1), obj)), type(obj).__name__

@@ -16,7 +16,7 @@ from placement._move.copier import check_dtype as check_dtype
 from placement._move.failure import name_culprit, release_frames
 from placement._move.packing import MIN_TENSORS
 from placement._render import quoted
-from placement._walk.shapes import SHAPES
+from placement._walk.type_info import TYPES
 
 if TYPE_CHECKING:
     from placement._device import Device
@@ -49,7 +49,7 @@ def move(
         from placement._move.compiled import move_in_graph
 
         return move_in_graph(move, root, target, dtype, non_blocking, skip_keys, arrays, keep_dtype)
-    is_plain = type(root) in plain.CONTAINERS or SHAPES[type(root)].is_simple_record
+    is_plain = type(root) in plain.CONTAINERS or TYPES[type(root)].is_simple_record
     if is_plain and skip_keys == () and keep_dtype == () and not arrays:
         strays: dict[int, Tensor] = {}
         seen: dict[int, Any] = {}

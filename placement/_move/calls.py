@@ -20,7 +20,7 @@ from placement._render import printable
 from placement._torch import is_out_of_memory
 from placement._walk.own_to import OwnTo, describe
 from placement._walk.paths import Paths
-from placement._walk.shapes import SHAPES
+from placement._walk.type_info import TYPES
 
 
 class _Running(threading.local):
@@ -36,7 +36,7 @@ def own_to_of(thing: Any) -> OwnTo | None:
     """Wrappers such as accelerate's set a module's `to` on the instance."""
     if isinstance(thing, Module) and callable(method := vars(thing).get("to")):
         return describe(method, is_bound=True)
-    return SHAPES[type(thing)].own_to
+    return TYPES[type(thing)].own_to
 
 
 def call_to(

@@ -15,8 +15,8 @@ from placement._errors import warn_once
 from placement._move.copier import Copier
 from placement._torch import is_out_of_memory
 from placement._walk.access import ATTRIBUTE, ITEM, field_names
-from placement._walk.found import Role
 from placement._walk.graph import Graph, Link, registered_in
+from placement._walk.leaf import Role
 from placement._walk.paths import Paths
 
 _PATHS_NAMED = 3
@@ -39,9 +39,9 @@ def exempt(walk: Graph, copier: Copier, names: Collection[Any]) -> None:
         never |= walk.below(named, lambda part: id(part) not in around)
     for module in walk.modules if names or named else ():
         never.update(id(t) for n, t in registered_in(module) if n in names or id(module) in never)
-    for key, found in (walk.found | walk.gradients()).items():
-        follows_a_kept_tensor = isinstance(found.holder, Tensor) and id(found.holder) in never
-        if found.role in (Role.COUNTER, Role.HOST_COUNTER) or follows_a_kept_tensor:
+    for key, leaf in (walk.leaves | walk.gradients()).items():
+        follows_a_kept_tensor = isinstance(leaf.holder, Tensor) and id(leaf.holder) in never
+        if leaf.role in (Role.COUNTER, Role.HOST_COUNTER) or follows_a_kept_tensor:
             never.add(key)
 
 

@@ -17,14 +17,14 @@ from placement._move import refusals
 from placement._move.copier import Copier, has_own_to
 from placement._move.parameters import succeed
 from placement._move.undo import Undo
-from placement._walk.found import Found, Role
+from placement._walk.leaf import Leaf, Role
 from placement._walk.paths import Paths
 
 
 class Converter:
     def __init__(self, copier: Copier, undo: Undo, paths: Paths) -> None:
         self.copier, self.undo, self.paths = copier, undo, paths
-        self.known: dict[int, Found] = {}
+        self.known: dict[int, Leaf] = {}
         self.kept: set[int] = set()  # skipped, or a template: nothing moves these
         self.replaced: dict[int, Tensor] = {}  # parameters that could not keep their identity
         # What the users' own methods did:
@@ -35,9 +35,9 @@ class Converter:
     def __call__(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self.kept:
             return tensor
-        if found := self.known.get(id(tensor)):
-            refusals.refuse_if_on_meta(found, self.copier, self.paths)
-            if found.role is Role.TRAINED and not isinstance(found.holder, Tensor):
+        if leaf := self.known.get(id(tensor)):
+            refusals.refuse_if_on_meta(leaf, self.copier, self.paths)
+            if leaf.role is Role.TRAINED and not isinstance(leaf.holder, Tensor):
                 return self.move_in_place(tensor, self.copier)
         return self.copier.copy(tensor)
 
@@ -103,8 +103,8 @@ class Rerouted(TorchFunctionMode):
             converter.asked.add(id(tensor))
             if dtype in (None, copier.dtype):
                 moved = self._moved(tensor, dtype if tensor.is_floating_point() else None)
-                found = converter.known.get(id(tensor))
-                if found and found.role >= Role.BUFFER:
+                leaf = converter.known.get(id(tensor))
+                if leaf and leaf.role >= Role.BUFFER:
                     copier.note_stream()
                 else:  # the method may go on to write to the source, even through NumPy
                     copier.wait()
@@ -124,15 +124,15 @@ class Rerouted(TorchFunctionMode):
 
     def _moved(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
         converter, copier = self._converter, self._converter.copier
-        found = converter.known.get(id(tensor))
+        leaf = converter.known.get(id(tensor))
         is_cast_unasked = dtype is None and copier.casts(tensor)
-        if id(tensor) in copier.never_cast or (found and not is_cast_unasked):
+        if id(tensor) in copier.never_cast or (leaf and not is_cast_unasked):
             return converter(tensor)
-        is_ours_to_cast = found and found.role is not Role.ATTRIBUTE and not self._told
-        if is_ours_to_cast or (found and found.role is Role.TRAINED):
+        is_ours_to_cast = leaf and leaf.role is not Role.ATTRIBUTE and not self._told
+        if is_ours_to_cast or (leaf and leaf.role is Role.TRAINED):
             return converter(tensor)
         moved = tensor.to(copier.device, dtype or copier.supported(tensor.dtype))
-        if found and found.role is Role.ATTRIBUTE:
+        if leaf and leaf.role is Role.ATTRIBUTE:
             converter.uncast[id(moved)] = moved
         return moved
 

@@ -8,7 +8,7 @@ from typing import Any
 from placement._move.rebuild import rebuild
 from placement._walk import access
 from placement._walk.contents import Contents
-from placement._walk.shapes import BACK_REFERENCE, OBJECT, RECORD, SHAPES
+from placement._walk.type_info import BACK_REFERENCE, OBJECT, RECORD, TYPES
 from placement._walk.walk import Walk
 
 
@@ -24,7 +24,7 @@ class Drafts:
         roots = [id(root) for root in behind.roots if id(root) not in behind.in_place]
         self._copied = behind.below(roots, lambda x: id(x) not in behind.in_place and _is_copied(x))
         behind.in_place = behind.objects.keys() - self._copied
-        mutable = [key for key in self._copied if not SHAPES[type(behind.objects[key])].is_rebuilt]
+        mutable = [key for key in self._copied if not TYPES[type(behind.objects[key])].is_rebuilt]
         self._drafts, _ = rebuild(behind, {}, also=mutable)
         for key in roots:
             draft = self._drafts.setdefault(key, behind.objects[key])
@@ -44,7 +44,7 @@ class Drafts:
         originals = {id(d): behind.objects[k] for k, d in self._drafts.items() if k not in changed}
         if len(self._drafts) > len(behind.roots) and originals:
             after = Walk(*results)
-            rebuilt = {key for key, each in after.objects.items() if SHAPES[type(each)].is_rebuilt}
+            rebuilt = {key for key, each in after.objects.items() if TYPES[type(each)].is_rebuilt}
             after.in_place = after.objects.keys() - originals.keys() - rebuilt
             originals, edits = rebuild(after, originals)
             for edit in edits:
@@ -53,10 +53,10 @@ class Drafts:
 
 
 def _is_copied(thing: object) -> bool:
-    shape = SHAPES[type(thing)]
-    if shape.role == BACK_REFERENCE:
+    info = TYPES[type(thing)]
+    if info.kind == BACK_REFERENCE:
         return True
-    is_part = shape.role == RECORD or (shape.role == OBJECT and hasattr(type(thing), "to"))
+    is_part = info.kind == RECORD or (info.kind == OBJECT and hasattr(type(thing), "to"))
     return is_part and access.is_copyable(type(thing))
 
 

@@ -29,7 +29,7 @@ from placement._move.parameters import relink
 from placement._move.rebuild import rebuild
 from placement._move.self_movers import SelfMovers
 from placement._move.transaction import Transaction, transact
-from placement._walk.found import Role
+from placement._walk.leaf import Role
 from placement._walk.paths import Paths
 from placement._walk.walk import Ownership, Walk
 
@@ -113,8 +113,8 @@ class Move:
 
     def _run(self) -> list[Any]:
         walk, copier, converter = self._walk, self._copier, self._converter
-        if walk.bystanders:
-            refusals.warn_of_bystanders(walk, copier, self._paths)
+        if walk.referenced:
+            refusals.warn_of_referenced(walk, copier, self._paths)
         traces = [thing for thing in walk.self_movers if issubclass(type(thing), Module)]
         if not walk.modules:
             new = self._sweep(walk, copier, self._let_move_themselves(walk, passed=True))
@@ -189,29 +189,29 @@ class Move:
         strays: dict[int, Tensor] = {}
         states = []
         for key, tensor in walk.data().items():
-            found = walk.found[key]
+            leaf = walk.leaves[key]
             # What an own method has made or put somewhere, it has put there on purpose.
-            is_left = key in first.found or key in converter.uncast or not only_old
-            if not is_left or key in converter.settled or found.role is Role.WEIGHT:
+            is_left = key in first.leaves or key in converter.uncast or not only_old
+            if not is_left or key in converter.settled or leaf.role is Role.WEIGHT:
                 continue
-            if key in converter.kept and (tensor.is_meta or found.role is Role.TRAINED):
+            if key in converter.kept and (tensor.is_meta or leaf.role is Role.TRAINED):
                 continue
-            if found.role is Role.TRAINED:
+            if leaf.role is Role.TRAINED:
                 converter.move_in_place(tensor, copier)
-            elif isinstance(found.holder, Tensor) and walk.modules and not found.is_at_home:
-                states.append(found)
-            elif copier.changes(tensor) and not found.is_at_home:
+            elif isinstance(leaf.holder, Tensor) and walk.modules and not leaf.is_at_home:
+                states.append(leaf)
+            elif copier.changes(tensor) and not leaf.is_at_home:
                 strays[key] = tensor
-        for found in states:  # an optimizer's state goes where its parameter is now
-            parameter = converter.replaced.get(id(found.holder), found.holder)
+        for leaf in states:  # an optimizer's state goes where its parameter is now
+            parameter = converter.replaced.get(id(leaf.holder), leaf.holder)
             if copier.differs(parameter):
-                is_cast = parameter.dtype is copier.dtype and copier.casts(found.tensor)
-                state = found.tensor.to(parameter.device, copier.dtype if is_cast else None)
-                new.update({} if state is found.tensor else {id(found.tensor): state})
-            elif copier.changes(found.tensor):
-                strays[id(found.tensor)] = found.tensor
+                is_cast = parameter.dtype is copier.dtype and copier.casts(leaf.tensor)
+                state = leaf.tensor.to(parameter.device, copier.dtype if is_cast else None)
+                new.update({} if state is leaf.tensor else {id(leaf.tensor): state})
+            elif copier.changes(leaf.tensor):
+                strays[id(leaf.tensor)] = leaf.tensor
         if copier.dtype:
-            plain = {k for k in strays if walk.found[k].role is Role.ATTRIBUTE}
+            plain = {k for k in strays if walk.leaves[k].role is Role.ATTRIBUTE}
             attributes = (t for k, t in strays.items() if k in plain or k in self._scope.unasked)
             casts.warn_if_rounded(filter(copier.casts, attributes), walk, copier, self._paths)
 

@@ -21,7 +21,7 @@ from placement._errors import warn_once
 from placement._walk.contents import Contents
 from placement._walk.graph import Graph
 from placement._walk.paths import Paths
-from placement._walk.shapes import RECORD, SHAPES
+from placement._walk.type_info import RECORD, TYPES
 
 _MODULE_TABLES = [name for name in Module.__annotations__ if name.endswith("_hooks")]
 _GLOBAL_TABLES = [f"_global{name}" for name in _MODULE_TABLES]
@@ -36,8 +36,8 @@ _takers = weakref.WeakValueDictionary()
 class SharedContainers:
     def __init__(self, walk: Graph, *, is_owned: bool) -> None:
         self._walk = walk
-        keys = walk.objects.keys() - walk.in_place - walk.found.keys()
-        mutable = {key for key in keys if not SHAPES[type(walk.objects[key])].is_rebuilt}
+        keys = walk.objects.keys() - walk.in_place - walk.leaves.keys()
+        mutable = {key for key in keys if not TYPES[type(walk.objects[key])].is_rebuilt}
         named = named_by(hooks_in(walk)) & mutable if mutable else set()
         if named and not is_owned:  # what is passed beside a module is the caller's
             named &= walk.below(map(id, walk.modules))
@@ -74,14 +74,16 @@ class SharedContainers:
                 _takers[key, id(owner), device] = owner
 
     def _holds_tensors_on(self, key: int, device: torch.device) -> bool:
-        found = self._walk.found
-        return any(found[k].tensor.device == device for k in self._walk.below([key]) if k in found)
+        leaves = self._walk.leaves
+        return any(
+            leaves[k].tensor.device == device for k in self._walk.below([key]) if k in leaves
+        )
 
 
 def hooks_in(walk: Graph) -> Iterator[Any]:
     tables = [vars(torch_module).get(name) for name in _GLOBAL_TABLES]
     tables += (vars(module).get(name) for module in walk.modules for name in _MODULE_TABLES)
-    weights = (found.tensor for found in walk.found.values() if found.is_registered)
+    weights = (found.tensor for found in walk.leaves.values() if found.is_registered)
     tables += (getattr(weight, name) for weight in weights for name in _TENSOR_TABLES)
     for table in filter(None, tables):
         yield from table.values()
@@ -102,12 +104,12 @@ def named_by(hooks: Iterable[Any]) -> set[int]:
             callables.append(each.func)
         elif isinstance(each, FunctionType):
             named = _variables(each)
-        elif SHAPES[type(each)].role == RECORD and SHAPES[type(each)].container:
+        elif TYPES[type(each)].kind == RECORD and TYPES[type(each)].container:
             named = [each]
         else:
             named = [each, *Contents(each).values]
             callables += [type(each).__call__] if callable(each) else []
-        if SHAPES[type(each)].has_dict and "__wrapped__" in vars(each):
+        if TYPES[type(each)].has_dict and "__wrapped__" in vars(each):
             callables.append(vars(each)["__wrapped__"])
         found.update(id(thing.__self__ if type(thing) in _METHODS else thing) for thing in named)
     return found

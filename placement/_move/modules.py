@@ -13,9 +13,9 @@ from placement._move.copier import has_own_to
 from placement._move.homes import Home, Homes
 from placement._move.undo import Undo
 from placement._walk.access import MANAGED
-from placement._walk.found import Found
 from placement._walk.graph import descendants, registered_in
-from placement._walk.shapes import SHAPES
+from placement._walk.leaf import Leaf
+from placement._walk.type_info import TYPES
 from placement._walk.walk import Reach, Walk
 
 
@@ -30,9 +30,9 @@ class Modules:
         self.left_to_cast: list[Module] = []  # their `to` has no way to take a dtype
 
         changes = self._copier.changes
-        changing = [f for f in walk.found.values() if changes(f.tensor) and f.is_registered]
+        changing = [f for f in walk.leaves.values() if changes(f.tensor) and f.is_registered]
         classes: set[Any] = set(map(type, walk.modules))
-        special = {c for c in classes if SHAPES[c].own_to or c._apply is not Module._apply}
+        special = {c for c in classes if TYPES[c].own_to or c._apply is not Module._apply}
         with_methods = [
             m for m in walk.modules if type(m) in special or "to" in vars(m) or "_apply" in vars(m)
         ]
@@ -47,9 +47,9 @@ class Modules:
         self._refuse(
             [f for f in changing if id(f.tensor) not in converter.kept], set(map(id, watched))
         )
-        converter.known |= walk.gradients() | walk.found
+        converter.known |= walk.gradients() | walk.leaves
         converter.undo.save_modules([*walk.modules, *passed_over])
-        if with_methods or any(has_own_to(found.tensor) for found in changing):
+        if with_methods or any(has_own_to(leaf.tensor) for leaf in changing):
             converter.undo.save_exposed(Walk(*walk.modules, reach=Reach.EXPOSED))
         watched = [module for module in watched if id(module) in walk.links]
         self.homes = Homes(watched, walk, self._copier, converter.kept)
@@ -61,19 +61,19 @@ class Modules:
         skipped = descendants((c for c in children if c is not None), set(map(id, walk.modules)))
         for module in (*walk.modules, *skipped):
             for _, tensor in registered_in(module):
-                found = walk.found.get(id(tensor))
-                if found is None or not found.is_registered:
+                leaf = walk.leaves.get(id(tensor))
+                if leaf is None or not leaf.is_registered:
                     self._converter.kept.add(id(tensor))
                     if tensor.is_leaf and tensor.grad is not None:
                         self._converter.kept.add(id(tensor.grad))
         return skipped
 
-    def _refuse(self, changing: list[Found], watched: set[int]) -> None:
-        leaving = [found for found in changing if self._copier.takes_elsewhere(found.tensor)]
+    def _refuse(self, changing: list[Leaf], watched: set[int]) -> None:
+        leaving = [leaf for leaf in changing if self._copier.takes_elsewhere(leaf.tensor)]
         refusals.refuse_if_spread(self._walk, leaving, self._paths)
-        for found in leaving:
-            if id(found.holder) not in watched:  # an own method may keep it back, or fill it
-                refusals.refuse_if_on_meta(found, self._copier, self._paths)
+        for leaf in leaving:
+            if id(leaf.holder) not in watched:  # an own method may keep it back, or fill it
+                refusals.refuse_if_on_meta(leaf, self._copier, self._paths)
 
     def move(self) -> None:
         if not self._has_work:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from placement._move.parameters import give_data
 from placement._move.undo import Undo
-from placement._walk.found import is_trainable
 from placement._walk.graph import Graph
+from placement._walk.leaf import is_trainable
 
 # Running out of memory is slow, as the allocator first empties its cache.
 _BYTES_AT_A_TIME = 2**30
@@ -39,8 +39,8 @@ class Parking:
         """For what keeps its identity, and what the user cannot have another reference to."""
         held = walk.below(_held_elsewhere(walk), lambda part: id(part) not in walk.in_place)
         gradients = walk.gradients()
-        for key, found in (walk.found | gradients).items():
-            is_trained = found.is_registered and is_trainable(found.tensor)
+        for key, leaf in (walk.leaves | gradients).items():
+            is_trained = leaf.is_registered and is_trainable(leaf.tensor)
             if is_trained or key in gradients or key not in held:
                 self._allowed.add(key)
 
@@ -75,12 +75,12 @@ class Parking:
 
 def _held_elsewhere(walk: Graph) -> list[int]:
     """What has more references than the walk accounts for. A miscount only costs us the room."""
-    things: dict[int, Any] = {key: found.tensor for key, found in walk.found.items()}
+    things: dict[int, Any] = {key: leaf.tensor for key, leaf in walk.leaves.items()}
     things |= {**walk.objects, 0: object()}  # the last shows how many the counting itself adds
     known = Counter(id(link[0]) for links in walk.links.values() for link in links)
-    known.update([*walk.objects, *walk.found])
+    known.update([*walk.objects, *walk.leaves])
     known.update({key: len(links) for key, links in walk.links.items()})
-    known.update(key for key, found in walk.found.items() if found.is_registered)
+    known.update(key for key, leaf in walk.leaves.items() if leaf.is_registered)
     extra = {key: sys.getrefcount(things[key]) - known[key] for key in things}
     return [key for key in things if extra[key] != extra[0] and key not in walk.in_place]
 

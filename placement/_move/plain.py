@@ -13,7 +13,7 @@ from torch import Tensor
 
 from placement._device import Device
 from placement._walk import access
-from placement._walk.shapes import ARRAY, ATOMS, DEVICE_NOTES, INERT, MAPPINGS, MAX_DEPTH, SHAPES
+from placement._walk.type_info import ARRAY, ATOMS, DEVICE_NOTES, INERT, MAPPINGS, MAX_DEPTH, TYPES
 
 CONTAINERS = frozenset({dict, list, tuple})
 _BEING_COLLECTED = object()
@@ -55,7 +55,7 @@ def collect(
                 holds_stray = True
         elif cls in ATOMS:
             pass
-        elif cls in CONTAINERS or SHAPES[cls].is_simple_record:
+        elif cls in CONTAINERS or TYPES[cls].is_simple_record:
             key = id(value)
             if key not in seen:
                 if depth == MAX_DEPTH:
@@ -68,19 +68,19 @@ def collect(
                 raise NotPlain
             if seen[key] is not None:
                 holds_stray = True
-        elif SHAPES[cls].role not in (INERT, ARRAY):
+        elif TYPES[cls].kind not in (INERT, ARRAY):
             raise NotPlain
     return holds_stray
 
 
 def _values(record: Any) -> list[Any]:
-    shape = SHAPES[type(record)]
-    if shape.container in MAPPINGS and shape.container.__contains__(record, "param_groups"):
+    info = TYPES[type(record)]
+    if info.container in MAPPINGS and info.container.__contains__(record, "param_groups"):
         raise NotPlain
-    values = list(access.values(record, shape)) if shape.container else []
-    if shape.has_dict:
+    values = list(access.values(record, info)) if info.container else []
+    if info.has_dict:
         attributes = access.attributes(record)
-        if shape.is_passed_over and not attributes.keys().isdisjoint(DEVICE_NOTES):
+        if info.is_passed_over and not attributes.keys().isdisjoint(DEVICE_NOTES):
             raise NotPlain
         values += attributes.values()
     return values
@@ -106,18 +106,18 @@ def rebuild(root: Any, seen: dict[int, Any], new: dict[int, Any]) -> Any:
 
 
 def _rebuilt_record(record: Any, new: dict[int, Any]) -> Any:
-    shape = SHAPES[type(record)]
-    if shape.container is None:
+    info = TYPES[type(record)]
+    if info.container is None:
         clone = access.shallow_copy(record)
     else:
-        changed = {k: new[id(v)] for k, v in access.items(record, shape) if id(v) in new}
-        if shape.is_immutable:
+        changed = {k: new[id(v)] for k, v in access.items(record, info) if id(v) in new}
+        if info.is_immutable:
             clone = access.with_items(record, changed)
         else:
             clone = access.shallow_copy(record)
             for key, value in changed.items():
-                shape.container.__setitem__(clone, key, value)
-    if shape.has_dict:
+                info.container.__setitem__(clone, key, value)
+    if info.has_dict:
         attributes = access.attributes(clone)
         for name, value in access.attributes(record).items():
             if id(value) in new:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from placement._walk import access
 from placement._walk.access import ATTRIBUTE, ITEM, MANAGED
 from placement._walk.graph import Graph
-from placement._walk.shapes import SHAPES
+from placement._walk.type_info import TYPES
 
 _Change = tuple[int, Any, Any]  # how, key, the part that is replaced
 
@@ -39,7 +39,7 @@ def rebuild(
     changes = _changes(walk, new, [*also, *outdated])
     # Copied before any is filled in, so that a cycle has something to point back to.
     for key in changes:
-        if key not in walk.in_place and not SHAPES[type(walk.objects[key])].is_rebuilt:
+        if key not in walk.in_place and not TYPES[type(walk.objects[key])].is_rebuilt:
             new[key] = access.shallow_copy(walk.objects[key])
 
     edits = []
@@ -53,7 +53,7 @@ def rebuild(
     # A set hashes its members, so whatever can be written at once is, and sets come last.
     waiting: dict[int, list[_Change]] = {}
     for key, parts in changes.items():
-        is_set = SHAPES[type(walk.objects[key])].container is set
+        is_set = TYPES[type(walk.objects[key])].container is set
         at_once = (key in new or key in walk.in_place) and not is_set
         for how, name, old in parts:
             if at_once and id(old) in new:
@@ -114,7 +114,7 @@ def _make_if_immutable(
     holder: object, changes: dict[int, list[_Change]], new: dict[int, Any]
 ) -> bool:
     """Immutable objects are made whole, after those among their items. They form no cycle."""
-    if not SHAPES[type(holder)].is_rebuilt:
+    if not TYPES[type(holder)].is_rebuilt:
         return False
     waiting = [holder]
     while waiting:

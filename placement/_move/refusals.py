@@ -14,23 +14,23 @@ from placement._errors import PlacementError, warn_once
 from placement._move.copier import Copier
 from placement._render import printable
 from placement._walk.access import MANAGED
-from placement._walk.found import Found
 from placement._walk.graph import Graph
+from placement._walk.leaf import Leaf
 from placement._walk.paths import Paths
-from placement._walk.shapes import SHAPES
+from placement._walk.type_info import TYPES
 from placement._walk.walk import Walk
 
 _SOURCES_OF_BATCHES = (DataLoader, _BaseDataLoaderIter, Dataset, GeneratorType)
 _SHARDED_CLASSES = frozenset({"FSDPModule", "FullyShardedDataParallel", "DTensor"})
 
 
-def refuse_if_spread(walk: Graph, leaving: list[Found], paths: Paths) -> None:
+def refuse_if_spread(walk: Graph, leaving: list[Leaf], paths: Paths) -> None:
     """`leaving` are the modules' tensors that would change device."""
-    things: list[Any] = [*walk.modules, *(found.tensor for found in leaving)]
+    things: list[Any] = [*walk.modules, *(leaf.tensor for leaf in leaving)]
     classes = set(map(type, things))
     sharded = {c for c in classes if any(base.__name__ in _SHARDED_CLASSES for base in c.__mro__)}
     spread = [*_dispatched(walk), *(thing for thing in things if type(thing) in sharded)]
-    would_move = walk.above(id(found.tensor) for found in leaving) if spread else ()
+    would_move = walk.above(id(leaf.tensor) for leaf in leaving) if spread else ()
     for thing in spread:
         if id(thing) in would_move:
             raise PlacementError(
@@ -47,8 +47,8 @@ def _dispatched(walk: Graph) -> Iterator[Module]:
         attributes = vars(module)
         if len(set((attributes.get("hf_device_map") or {}).values())) > 1:
             inside = walk.below([id(module)], by=(MANAGED,))
-            weights = (found for found in walk.found.values() if id(found.holder) in inside)
-            if len({found.tensor.device for found in weights}) > 1:
+            weights = (leaf for leaf in walk.leaves.values() if id(leaf.holder) in inside)
+            if len({leaf.tensor.device for leaf in weights}) > 1:
                 yield module
         if (outer := attributes.get("_hf_hook")) is None:
             continue
@@ -60,23 +60,23 @@ def _dispatched(walk: Graph) -> Iterator[Module]:
                 yield model
 
 
-def refuse_if_on_meta(found: Found, copier: Copier, paths: Paths) -> None:
-    if found.tensor.is_meta and found.is_registered and copier.takes_elsewhere(found.tensor):
+def refuse_if_on_meta(leaf: Leaf, copier: Copier, paths: Paths) -> None:
+    if leaf.tensor.is_meta and leaf.is_registered and copier.takes_elsewhere(leaf.tensor):
         copier.current = None
         raise PlacementError(
-            f"{paths.of(found.tensor)} is on the meta device, so it has no data to move. "
+            f"{paths.of(leaf.tensor)} is on the meta device, so it has no data to move. "
             "Nothing was moved. Load the weights with load_state_dict(..., assign=True), or "
             "call to_empty(device=...) and initialise them."
         )
 
 
-def warn_of_bystanders(walk: Graph, copier: Copier, paths: Paths) -> None:
-    inside = Walk(*walk.bystanders)
-    staying = (f for f in inside.found.values() if not f.is_at_home and copier.differs(f.tensor))
-    affected = inside.above(id(found.tensor) for found in staying)
-    for bystander in walk.bystanders:
-        if id(bystander) in affected:
-            path, kind = paths.of(bystander), printable(type(bystander).__name__)
+def warn_of_referenced(walk: Graph, copier: Copier, paths: Paths) -> None:
+    inside = Walk(*walk.referenced)
+    staying = (f for f in inside.leaves.values() if not f.is_at_home and copier.differs(f.tensor))
+    affected = inside.above(id(leaf.tensor) for leaf in staying)
+    for module in walk.referenced:
+        if id(module) in affected:
+            path, kind = paths.of(module), printable(type(module).__name__)
             warn_once(
                 (path, kind),
                 f"{path} (a {kind}) stays where it is, because the object that holds it may merely "
@@ -98,7 +98,7 @@ def warn_of_unregistered(modules: Collection[Module], paths: Paths) -> None:
 
 
 def warn_if_a_source_of_batches(root: object) -> None:
-    if issubclass(type(root), _SOURCES_OF_BATCHES) and not SHAPES[type(root)].moves_itself(root):
+    if issubclass(type(root), _SOURCES_OF_BATCHES) and not TYPES[type(root)].moves_itself(root):
         kind = printable(type(root).__name__)
         warn_once(
             ("loader", kind),

@@ -13,8 +13,8 @@ from placement._move.converter import Converter, Rerouted
 from placement._move.drafts import Drafts
 from placement._move.hooks import hooks_in, named_by
 from placement._walk.contents import Contents
-from placement._walk.found import Role
-from placement._walk.shapes import OBJECT, RECORD, SHAPES
+from placement._walk.leaf import Role
+from placement._walk.type_info import OBJECT, RECORD, TYPES
 from placement._walk.walk import Reach, Walk
 
 
@@ -35,7 +35,7 @@ class SelfMovers:
             converter.undo.save_exposed(behind)
         if behind.modules:
             # They are cast on their way, as a model may not fit on the device uncast.
-            weights = {key: found for key, found in behind.found.items() if found.is_registered}
+            weights = {key: leaf for key, leaf in behind.leaves.items() if leaf.is_registered}
             converter.known = behind.gradients() | weights | converter.known
             casts.exempt(behind, converter.copier, uncast)
 
@@ -61,25 +61,25 @@ class SelfMovers:
 
     def is_told(self, original: object) -> bool:
         """An owner of modules may know better than we which of its parts bear a cast."""
-        own_to, copier = SHAPES[type(original)].own_to, self._converter.copier
+        own_to, copier = TYPES[type(original)].own_to, self._converter.copier
         is_cast = copier.dtype and id(original) not in copier.never_cast
         return bool(is_cast and id(original) in self.owners and own_to and own_to.takes_dtype)
 
     def left_alone(self, results: list[Any], *, told: bool) -> tuple[set[int], set[int]]:
         """The ids of the helper objects, and of all the tensors, that `to` had no use for."""
         after, roots = Walk(*results), set(map(id, results))
-        asked = self._converter.asked
-        moved = {k for k in after.found if (k not in self._behind.found or k in asked) and not told}
+        asked, old = self._converter.asked, self._behind.leaves
+        moved = {k for k in after.leaves if (k not in old or k in asked) and not told}
         in_use = after.above(moved, lambda holder: id(holder) not in roots)
-        models = map(id, (*after.modules, *after.optimizers, *after.bystanders))
-        in_use |= after.above(models, lambda holder: SHAPES[type(holder)].role == RECORD)
+        models = map(id, (*after.modules, *after.optimizers, *after.referenced))
+        in_use |= after.above(models, lambda holder: TYPES[type(holder)].kind == RECORD)
         helpers = {
             key
             for key, thing in after.objects.items()
             if key not in in_use and key not in roots
-            if (shape := SHAPES[type(thing)]).role in (RECORD, OBJECT) and not shape.container
+            if (info := TYPES[type(thing)]).kind in (RECORD, OBJECT) and not info.container
         }
-        return helpers, {k for k, f in after.found.items() if f.role is Role.DATA} - moved
+        return helpers, {k for k, f in after.leaves.items() if f.role is Role.DATA} - moved
 
 
 def _is_tied_down(thing: object) -> bool:

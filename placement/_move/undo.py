@@ -15,7 +15,7 @@ from placement._move.rebuild import Edit
 from placement._walk import access
 from placement._walk.contents import Contents
 from placement._walk.graph import Graph
-from placement._walk.shapes import MODULE, SHAPES, TENSOR
+from placement._walk.type_info import MODULE, TENSOR, TYPES
 
 
 class SavedModule:
@@ -79,14 +79,14 @@ class Undo:
     def save_exposed(self, exposed: Graph) -> None:
         """Before a user's own method runs, which may write to anything that it can reach."""
         self.save_modules(exposed.modules)
-        self.save_tensors(found.tensor for found in exposed.found.values())
-        keys = exposed.above(exposed.found) | exposed.in_place
+        self.save_tensors(leaf.tensor for leaf in exposed.leaves.values())
+        keys = exposed.above(exposed.leaves) | exposed.in_place
         holders = (exposed.objects[key] for key in keys if key in exposed.objects)
-        self.save_holders(h for h in holders if SHAPES[type(h)].role not in (MODULE, TENSOR))
+        self.save_holders(h for h in holders if TYPES[type(h)].kind not in (MODULE, TENSOR))
 
     def apply(self, edits: list[Edit]) -> None:
         for edit in edits:
-            if SHAPES[type(edit.holder)].role == MODULE:
+            if TYPES[type(edit.holder)].kind == MODULE:
                 self.save_modules([edit.holder])
             else:
                 self.save_holders([edit.holder])

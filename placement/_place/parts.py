@@ -14,7 +14,7 @@ from placement._move.transaction import Transaction, transact
 from placement._render import printable
 from placement._select.chooser import global_chooser
 from placement._walk.marks import OPTIONS
-from placement._walk.shapes import MODULE, SHAPES
+from placement._walk.type_info import MODULE, TYPES
 from placement._walk.walk import Ownership, Walk
 
 
@@ -63,7 +63,7 @@ def move_whole(whole: Construction, built: Any, parts: list[_Part]) -> Any:
             if not group[0][0].stands_aside:
                 _move(group, settled | others, transaction)
             contents = Walk(*things, built=_ownership(group), leave=others)
-            settled.update(contents.objects, contents.found)
+            settled.update(contents.objects, contents.leaves)
         return built if whole.stands_aside else _move([(whole, built)], settled, transaction)[0]
 
     return transact(work)
@@ -100,8 +100,8 @@ def _move(
 
 def _warn_if_it_has_its_own_to(thing: object) -> None:
     # Such a method may build a new instance, which would be placed in its turn, without end.
-    shape = SHAPES[type(thing)]
-    if shape.role != MODULE and shape.moves_itself(thing):
+    info = TYPES[type(thing)]
+    if info.kind != MODULE and info.moves_itself(thing):
         kind = printable(type(thing).__qualname__)
         warn_once(
             ("placed with a to", kind),

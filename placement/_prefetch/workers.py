@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils import collate
 
 from placement._prefetch.parcels import SMALL_BYTES, Parcel
-from placement._walk.shapes import SHAPES
+from placement._walk.type_info import TYPES
 
 _Batch = TypeVar("_Batch")
 # By the loader's id, since `for batch in prefetch(loader)` is written anew for each epoch.
@@ -47,7 +47,7 @@ def iterate(batches: Iterable[_Batch]) -> Iterator[_Batch]:
 
 def _can_have_a_twin(loader: DataLoader[Any]) -> bool:
     kind = type(loader)
-    if kind.__iter__ is not DataLoader.__iter__ or hasattr(kind, "__del__") or SHAPES[kind].slots:
+    if kind.__iter__ is not DataLoader.__iter__ or hasattr(kind, "__del__") or TYPES[kind].slots:
         return False
     return loader.num_workers > 0 and loader._iterator is None
 

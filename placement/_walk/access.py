@@ -15,7 +15,14 @@ from functools import _lru_cache_wrapper, lru_cache
 from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
-from placement._walk.shapes import MAPPINGS, SHAPES, STORAGE_NOTES, DictItems, DictValues, Shape
+from placement._walk.type_info import (
+    MAPPINGS,
+    STORAGE_NOTES,
+    TYPES,
+    DictItems,
+    DictValues,
+    TypeInfo,
+)
 
 # How a holder reaches a part.
 ITEM = 0
@@ -29,18 +36,18 @@ def attributes(holder: object) -> dict[str, Any]:
     return found
 
 
-def items(holder: Any, shape: Shape) -> Iterable[tuple[Any, Any]]:
-    base = shape.container
+def items(holder: Any, info: TypeInfo) -> Iterable[tuple[Any, Any]]:
+    base = info.container
     found: Iterable[tuple[Any, Any]]
     if base in MAPPINGS:
         found = base.items(holder)
     else:
-        found = holder if base is DictItems else enumerate(values(holder, shape))
+        found = holder if base is DictItems else enumerate(values(holder, info))
     return found
 
 
-def values(holder: Any, shape: Shape) -> Iterable[Any]:
-    base = shape.container
+def values(holder: Any, info: TypeInfo) -> Iterable[Any]:
+    base = info.container
     found: Iterable[Any]
     if base in MAPPINGS:
         found = base.values(holder)
@@ -59,9 +66,9 @@ def field_names(holder: object) -> tuple[str, ...]:
     return tuple(getattr(cls, "_fields", None) or getattr(cls, "__match_args__", ()))
 
 
-def filled_slots(holder: object, shape: Shape) -> list[tuple[str, Any]]:
+def filled_slots(holder: object, info: TypeInfo) -> list[tuple[str, Any]]:
     found = []
-    for name, member in shape.slots.items():
+    for name, member in info.slots.items():
         with suppress(AttributeError):
             found.append((name, member.__get__(holder)))
     return found
@@ -80,19 +87,19 @@ def write(holder: Any, how: int, key: Any, old: object, new: object) -> None:
     if how == ATTRIBUTE:
         attributes(holder)[key] = new
         return
-    shape = SHAPES[type(holder)]
+    info = TYPES[type(holder)]
     if how == SLOT:
-        shape.slots[key].__set__(holder, new)
-    elif shape.container is set:
+        info.slots[key].__set__(holder, new)
+    elif info.container is set:
         set.discard(holder, old)
         set.add(holder, new)
     else:
-        shape.container.__setitem__(holder, key, new)
+        info.container.__setitem__(holder, key, new)
 
 
 def is_copyable(cls: type) -> bool:
     """Whether all its state is in items, attributes and slots, and none in C."""
-    if SHAPES[cls].container or issubclass(cls, SimpleNamespace):
+    if TYPES[cls].container or issubclass(cls, SimpleNamespace):
         return True
     try:
         object.__new__(cls)
@@ -105,8 +112,8 @@ def shallow_copy(original: Any) -> Any:
     cls = type(original)
     if cls is dict or cls is list:
         return original.copy()
-    shape = SHAPES[cls]
-    base = shape.container
+    info = TYPES[cls]
+    base = info.container
     if issubclass(cls, BaseException):
         clone = cls.__new__(cls, *original.args)
     elif base is None:
@@ -114,7 +121,7 @@ def shallow_copy(original: Any) -> Any:
             clone = (SimpleNamespace if issubclass(cls, SimpleNamespace) else object).__new__(cls)
         except TypeError:  # it has state in C, which only its own protocol can copy
             return _copied_by_protocol(original)
-    elif shape.is_immutable:
+    elif info.is_immutable:
         return with_items(original, {})
     else:
         clone = base.__new__(cls)
@@ -125,7 +132,7 @@ def shallow_copy(original: Any) -> Any:
             deque.__init__(clone, deque.__iter__(original), original.maxlen)
         else:
             base.__init__(clone, base.__iter__(original))
-    return _with_state_of(original, clone, shape)
+    return _with_state_of(original, clone, info)
 
 
 def with_items(original: Any, changed: dict[Any, Any]) -> Any:
@@ -137,35 +144,35 @@ def with_items(original: Any, changed: dict[Any, Any]) -> Any:
         return MethodType(original.__func__, changed[None])
     if cls is _lru_cache_wrapper:  # empty, since its answers came from the old tensors
         return lru_cache(**original.cache_parameters())(with_items(original.__wrapped__, changed))
-    shape = SHAPES[cls]
-    pairs = [(key, changed.get(key, value)) for key, value in items(original, shape)]
+    info = TYPES[cls]
+    pairs = [(key, changed.get(key, value)) for key, value in items(original, info)]
     if cls is MappingProxyType:
         return MappingProxyType(dict(pairs))
     members = [value for _, value in pairs]
-    if shape.container is DictValues:
+    if info.container is DictValues:
         return dict(pairs).values()
-    if shape.container is DictItems:
+    if info.container is DictItems:
         return dict(pairs).items()
     try:
-        clone = shape.container.__new__(cls, members)
+        clone = info.container.__new__(cls, members)
     except TypeError:  # a struct sequence, such as the result of torch.max
         return cls(members)
-    return _with_state_of(original, clone, shape)
+    return _with_state_of(original, clone, info)
 
 
-def _with_state_of(original: Any, clone: Any, shape: Shape) -> Any:
-    if shape.has_dict:
+def _with_state_of(original: Any, clone: Any, info: TypeInfo) -> Any:
+    if info.has_dict:
         state = attributes(original)
         if state is original:  # `self.__dict__ = self`
             object.__setattr__(clone, "__dict__", clone)
         else:
             attributes(clone).update(state)
-        if shape.is_passed_over:
+        if info.is_passed_over:
             _detach_from_original(attributes(clone))
-    for name, value in filled_slots(original, shape) if shape.slots else ():
+    for name, value in filled_slots(original, info) if info.slots else ():
         # Such slots extend `__dict__` (pydantic's extra fields), so a copy needs its own.
         is_bookkeeping = name.endswith("__") and type(value) in (dict, set)
-        shape.slots[name].__set__(clone, value.copy() if is_bookkeeping else value)
+        info.slots[name].__set__(clone, value.copy() if is_bookkeeping else value)
     return clone
 
 

@@ -7,18 +7,18 @@ from operator import is_
 from typing import Any
 
 from placement._walk import access
-from placement._walk.shapes import MAPPINGS, SHAPES
+from placement._walk.type_info import MAPPINGS, TYPES
 
 
 class Contents:
     def __init__(self, holder: Any) -> None:
         self.holder = holder
-        shape = self._shape = SHAPES[type(holder)]
-        base = None if shape.is_immutable else shape.container
+        info = self._info = TYPES[type(holder)]
+        base = None if info.is_immutable else info.container
         self._keys = list(base.__iter__(holder)) if base in MAPPINGS else []
-        self._items = list(access.values(holder, shape)) if base else []
-        self._attributes = dict(access.attributes(holder)) if shape.has_dict else {}
-        self._slots = dict(access.filled_slots(holder, shape))
+        self._items = list(access.values(holder, info)) if base else []
+        self._attributes = dict(access.attributes(holder)) if info.has_dict else {}
+        self._slots = dict(access.filled_slots(holder, info))
 
     @property
     def values(self) -> list[Any]:
@@ -35,13 +35,13 @@ class Contents:
     def restore(self) -> None:
         if not self.has_changed():
             return
-        holder, shape = self.holder, self._shape
-        if shape.has_dict:
+        holder, info = self.holder, self._info
+        if info.has_dict:
             access.attributes(holder).clear()
             access.attributes(holder).update(self._attributes)
         for name, value in self._slots.items():
-            shape.slots[name].__set__(holder, value)
-        base = None if shape.is_immutable else shape.container
+            info.slots[name].__set__(holder, value)
+        base = None if info.is_immutable else info.container
         if base:
             base.clear(holder)
         if base in MAPPINGS:

@@ -10,8 +10,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from placement._walk.access import MANAGED
-from placement._walk.found import Found, Role
-from placement._walk.shapes import MODULE, SHAPES
+from placement._walk.leaf import Leaf, Role
+from placement._walk.type_info import MODULE, TYPES
 
 Link = tuple[Any, int, Any]  # holder (None for a root), how, key
 Passable = Callable[[Any], bool]
@@ -22,7 +22,7 @@ class Graph:
         self.roots = roots
         self.objects: dict[int, Any] = {}
         self.links: dict[int, list[Link]] = {}
-        self.found: dict[int, Found] = {}
+        self.leaves: dict[int, Leaf] = {}
         self.in_place: set[int] = set()  # to be changed, not copied
         self.arrays: list[Any] = []
         self.self_movers: list[Any] = []
@@ -30,30 +30,30 @@ class Graph:
         self.modules: list[Module] = []
         self.unregistered: set[int] = set()  # modules in another's plain attributes
         self.optimizers: list[Optimizer] = []
-        self.bystanders: list[Module | Optimizer] = []  # merely referred to
+        self.referenced: list[Module | Optimizer] = []  # merely referred to
 
     def data(self) -> dict[int, Tensor]:
         """The tensors in items and attributes, as opposed to those only in torch's own tables."""
         return {
             key: found.tensor
-            for key, found in self.found.items()
+            for key, found in self.leaves.items()
             if key in self.links and found.role is not Role.OPTIMIZED
         }
 
-    def gradients(self) -> dict[int, Found]:
+    def gradients(self) -> dict[int, Leaf]:
         """Those that move with their tensors. Each one's holder is that tensor."""
         owners = (Role.WEIGHT, Role.TRAINED, Role.OPTIMIZED)
         return {
-            id(grad): Found(grad, found.role, found.tensor, "grad")
-            for found in self.found.values()
+            id(grad): Leaf(grad, found.role, found.tensor, "grad")
+            for found in self.leaves.values()
             if (found.role in owners or found.is_registered) and found.tensor.is_leaf
             if (grad := found.tensor.grad) is not None
         }
 
     def templates(self) -> set[int]:
         """The tensors on `meta` that a module holds but `Module.to` would never come to."""
-        candidates = self.found.keys() if self.unregistered else self.found.keys() & self.links
-        on_meta = [(key, self.found[key]) for key in candidates if self.found[key].tensor.is_meta]
+        candidates = self.leaves.keys() if self.unregistered else self.leaves.keys() & self.links
+        on_meta = [(key, self.leaves[key]) for key in candidates if self.leaves[key].tensor.is_meta]
         if not (on_meta and self.modules):
             return set()
         held = self.below(map(id, self.modules))
@@ -68,7 +68,7 @@ class Graph:
     def owners_of(self, thing: object) -> Iterator[Module]:
         """The modules on the way from a root to `thing`, the nearest first."""
         while (thing := self.links[id(thing)][0][0]) is not None:
-            if SHAPES[type(thing)].role == MODULE:
+            if TYPES[type(thing)].kind == MODULE:
                 yield thing
 
     def owner_of(self, thing: object) -> Module | None:
@@ -80,8 +80,8 @@ class Graph:
         seen = set(reached)
         for key in reached:
             holders = [link[0] for link in self.links.get(key, ())]
-            if key in self.found and self.found[key].is_registered:
-                holders.append(self.found[key].holder)
+            if key in self.leaves and self.leaves[key].is_registered:
+                holders.append(self.leaves[key].holder)
             for holder in holders:
                 if holder is not None and id(holder) not in seen and through(holder):
                     seen.add(id(holder))

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from placement._render import printable, quoted
 from placement._walk.access import ATTRIBUTE, ITEM, field_names
-from placement._walk.found import Found
 from placement._walk.graph import Graph, Link
+from placement._walk.leaf import Leaf
 
 _KINDS = ((Module, "model"), (Optimizer, "optimizer"), (Tensor, "tensor"), (object, "batch"))
 
@@ -45,7 +45,7 @@ class Paths:
 
     def _link(self, thing: object) -> Link | None:
         for walk in self._walks:
-            found = walk.found.get(id(thing))
+            found = walk.leaves.get(id(thing))
             if found and found.is_registered:
                 return found.holder, ATTRIBUTE, found.name
             if id(thing) in walk.links:
@@ -54,7 +54,7 @@ class Paths:
         return (gradient.holder, ATTRIBUTE, gradient.name) if gradient else None
 
     @cached_property
-    def _gradients(self) -> dict[int, Found]:
+    def _gradients(self) -> dict[int, Leaf]:
         return self._walks[0].gradients()
 
     @cached_property
@@ -71,7 +71,7 @@ class Paths:
         if not isinstance(key, Tensor):
             return f"[{quoted(key)}]"
         # An optimizer's state is keyed by parameter.
-        if (found := self._walks[0].found.get(id(key))) and found.is_registered:
+        if (found := self._walks[0].leaves.get(id(key))) and found.is_registered:
             return f"[{self.verbatim(key)}]"
         number = self._parameter_numbers.get(id(key))
         return "[<tensor>]" if number is None else f"[<parameter {number}>]"

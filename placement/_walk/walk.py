@@ -14,17 +14,26 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from placement._walk import access, shapes
+from placement._walk import access, type_info
 from placement._walk.access import ATTRIBUTE, ITEM, MANAGED, SLOT
-from placement._walk.found import (
-    Found,
+from placement._walk.graph import Containment, Graph
+from placement._walk.leaf import (
+    Leaf,
     Role,
     is_optimizer_state_dict,
     is_trainable,
     optimizer_tensors,
 )
-from placement._walk.graph import Containment, Graph
-from placement._walk.shapes import ATOMS, INERT, MODULE, OBJECT, OPTIMIZER, SHAPES, TENSOR, Shape
+from placement._walk.type_info import (
+    ATOMS,
+    INERT,
+    MODULE,
+    OBJECT,
+    OPTIMIZER,
+    TENSOR,
+    TYPES,
+    TypeInfo,
+)
 
 # How a thing was reached. Each is walked to its end before the next, so the earliest one counts.
 _PASSED, _IN_MODULE, _IN_OPTIMIZER, _REFERRED_TO, _OUT_OF_REACH = range(5)
@@ -79,7 +88,7 @@ class Walk(Graph):
         self.skip_keys, self._leave, self._closed = skip_keys, leave, closed
         self._built, self._enters, self._reach = built, enters, reach
         self._sees_more = reach is not Reach.MOVED
-        self._queues: list[deque[tuple[Any, Shape, int]]] = [deque() for _ in range(5)]
+        self._queues: list[deque[tuple[Any, TypeInfo, int]]] = [deque() for _ in range(5)]
         self._strangers: list[_Deferred] = []  # modules in a module's plain attributes
         self._helpers: list[_Deferred] = []
         self._back_references: list[Any] = []
@@ -103,18 +112,18 @@ class Walk(Graph):
         self._drain(_OUT_OF_REACH)
         for reference in self._back_references:
             key = id(access.referent(reference))
-            if key in self.links and key not in self.found:
+            if key in self.links and key not in self.leaves:
                 self.links[key].append((reference, ITEM, None))
 
     def _meet_root(self, root: object) -> None:
-        shape = SHAPES[type(root)]
+        info = TYPES[type(root)]
         in_place = self._built is not None and id(root) in self._built.in_place
         # Only what is changed in place can be entered whatever it is, since it needs no copy.
-        is_data = shape.role not in (TENSOR, shapes.ARRAY, MODULE, OPTIMIZER)
-        is_owner = in_place or (shape.role == OBJECT and self._can_enter(root, shape))
+        is_data = info.kind not in (TENSOR, type_info.ARRAY, MODULE, OPTIMIZER)
+        is_owner = in_place or (info.kind == OBJECT and self._can_enter(root, info))
         if self._built and is_data and is_owner and id(root) not in self._leave:
             self.objects[id(root)], self.links[id(root)] = root, [(None, MANAGED, None)]
-            self._queues[_PASSED].append((root, shape, 1))
+            self._queues[_PASSED].append((root, info, 1))
             self.in_place.update([id(root)] if in_place else ())
         else:
             context = _OUT_OF_REACH if self._reach is Reach.EXPOSED else _PASSED
@@ -124,8 +133,8 @@ class Walk(Graph):
         for context in contexts:
             queue = self._queues[context]
             while queue:
-                holder, shape, depth = queue.popleft()
-                if depth > shapes.MAX_DEPTH:
+                holder, info, depth = queue.popleft()
+                if depth > type_info.MAX_DEPTH:
                     if context == _OUT_OF_REACH:
                         continue
                     raise ValueError(
@@ -133,12 +142,12 @@ class Walk(Graph):
                         "levels deep, which is the limit. Flatten it, or name the deep part in "
                         "skip_keys=."
                     )
-                if shape.role == MODULE:
+                if info.kind == MODULE:
                     self._enter_module(holder, context, depth)
-                elif shape.role == OPTIMIZER:
+                elif info.kind == OPTIMIZER:
                     self._enter_optimizer(holder, context, depth)
                 else:
-                    self._enter_data(holder, shape, context, depth)
+                    self._enter_data(holder, info, context, depth)
 
     def _admit_strangers(self, containment: Containment) -> None:
         """A module's unregistered modules go with it, but never one that contains it."""
@@ -159,21 +168,21 @@ class Walk(Graph):
     def _mark_what_is_owned(self) -> None:
         if not (self.modules or self._built):
             return
-        data = [found for found in self.found.values() if found.role is _DATA]
+        data = [leaf for leaf in self.leaves.values() if leaf.role is _DATA]
         held = self.below(map(id, self.modules)) if data and self.modules else ()
-        for found in data:
-            key = id(found.tensor)
+        for leaf in data:
+            key = id(leaf.tensor)
             is_new = self._built and key not in self._built.borrowed
-            if (key in held or is_new) and is_trainable(found.tensor):
-                found.role = Role.TRAINED
+            if (key in held or is_new) and is_trainable(leaf.tensor):
+                leaf.role = Role.TRAINED
             elif key in held:
-                found.role = Role.ATTRIBUTE
+                leaf.role = Role.ATTRIBUTE
 
-    def _note(self, found: Found, context: int) -> None:
+    def _note(self, leaf: Leaf, context: int) -> None:
         if context == _OUT_OF_REACH:
-            found.role = Role.LEFT
-        if (known := self.found.setdefault(id(found.tensor), found)) is not found:
-            known.meet_again(found)
+            leaf.role = Role.LEFT
+        if (known := self.leaves.setdefault(id(leaf.tensor), leaf)) is not leaf:
+            known.meet_again(leaf)
 
     def _meet(self, holder: Any, how: int, parts: _Parts, context: int, depth: int) -> None:
         links, leave = self.links, self._leave
@@ -182,99 +191,99 @@ class Walk(Graph):
         for key, part in list(parts) if context == _OUT_OF_REACH else parts:
             if type(part) in ATOMS:
                 continue
-            shape = SHAPES[type(part)]
-            role, part_id = shape.role, id(part)
+            info = TYPES[type(part)]
+            kind, part_id = info.kind, id(part)
             if part_id in leave:
                 continue
-            if role == INERT:
-                if not (shape.is_sealed and self._reach is Reach.SEEN):
+            if kind == INERT:
+                if not (info.is_sealed and self._reach is Reach.SEEN):
                     continue
                 if not is_owned and context != _OUT_OF_REACH:
                     continue
-            if is_owned and role in (OBJECT, INERT):  # a trainer, say, which is merely referred to
+            if is_owned and kind in (OBJECT, INERT):  # a trainer, say, which is merely referred to
                 self._helpers.append(_Deferred(holder, how, key, part, depth))
                 continue
             if part_id in links:
                 links[part_id].append((holder, how, key))
-            elif is_owned and role == MODULE and how != MANAGED:
+            elif is_owned and kind == MODULE and how != MANAGED:
                 self._strangers.append(_Deferred(holder, how, key, part, depth))
             else:
                 links[part_id] = [(holder, how, key)]
                 self.objects[part_id] = part
-                if role != TENSOR:
-                    self._sort(part, shape, context, depth)
+                if kind != TENSOR:
+                    self._sort(part, info, context, depth)
             # An optimizer lists its parameters, but that does not make them its data.
-            if role == TENSOR and not (context == _IN_OPTIMIZER and part_id in self.found):
-                self._note(Found(part, _DATA), context)
+            if kind == TENSOR and not (context == _IN_OPTIMIZER and part_id in self.leaves):
+                self._note(Leaf(part, _DATA), context)
 
-    def _can_enter(self, part: Any, shape: Shape) -> bool:
-        if shape.role == MODULE or shape.moves_itself(part):
+    def _can_enter(self, part: Any, info: TypeInfo) -> bool:
+        if info.kind == MODULE or info.moves_itself(part):
             return self._enters(part)
-        return shape.role == INERT or not shape.is_sealed
+        return info.kind == INERT or not info.is_sealed
 
-    def _sort(self, part: Any, shape: Shape, context: int, depth: int) -> None:
-        role = shape.role
-        if role == shapes.ARRAY:
+    def _sort(self, part: Any, info: TypeInfo, context: int, depth: int) -> None:
+        kind = info.kind
+        if kind == type_info.ARRAY:
             self.arrays.append(part)
-        elif role == shapes.BACK_REFERENCE:
+        elif kind == type_info.BACK_REFERENCE:
             self._back_references.append(part)
-        elif role in (MODULE, OPTIMIZER) and context == _REFERRED_TO:
-            self.bystanders.append(part)
-        elif self._can_enter(part, shape):
-            own = _CONTEXT_INSIDE.get(role, _PASSED)
-            self._queues[context if context > own else own].append((part, shape, depth + 1))
-        elif role == MODULE or shape.moves_itself(part):
+        elif kind in (MODULE, OPTIMIZER) and context == _REFERRED_TO:
+            self.referenced.append(part)
+        elif self._can_enter(part, info):
+            own = _CONTEXT_INSIDE.get(kind, _PASSED)
+            self._queues[context if context > own else own].append((part, info, depth + 1))
+        elif kind == MODULE or info.moves_itself(part):
             self.self_movers.append(part)
 
     def _unskipped(self, parts: _Parts) -> _Parts:
         skip_keys = self.skip_keys
         return [part for part in parts if part[0] not in skip_keys] if skip_keys else parts
 
-    def _enter_data(self, holder: Any, shape: Shape, context: int, depth: int) -> None:
-        if shape.is_unique:
+    def _enter_data(self, holder: Any, info: TypeInfo, context: int, depth: int) -> None:
+        if info.is_unique:
             self.in_place.add(id(holder))
-        if shape.container:
-            self._meet(holder, ITEM, self._items(holder, shape, context), context, depth)
-        if shape.slots:
-            slots = self._unskipped(access.filled_slots(holder, shape))
+        if info.container:
+            self._meet(holder, ITEM, self._items(holder, info, context), context, depth)
+        if info.slots:
+            slots = self._unskipped(access.filled_slots(holder, info))
             self._meet(holder, SLOT, slots, context, depth)
-        if shape.role == INERT and issubclass(type(holder), torch.ScriptObject):
+        if info.kind == INERT and issubclass(type(holder), torch.ScriptObject):
             with suppress(Exception):  # packed quantised weights, if it has a state at all
                 self._meet(
                     holder, SLOT, [("__getstate__()", holder.__getstate__())], context, depth
                 )
-        if not shape.has_dict:
+        if not info.has_dict:
             return
         attributes = access.attributes(holder)
         parts = self._unskipped(attributes.items())
         if "data" in self.skip_keys and issubclass(type(holder), (UserDict, UserList)):
             parts = [*parts, ("data", attributes.get("data"))]  # where their items live
-        if shape.is_passed_over:
-            parts = [part for part in parts if part[0] not in shapes.STORAGE_NOTES]
-            for name in shapes.DEVICE_NOTES:
+        if info.is_passed_over:
+            parts = [part for part in parts if part[0] not in type_info.STORAGE_NOTES]
+            for name in type_info.DEVICE_NOTES:
                 if type(attributes.get(name)) in (torch.device, torch.dtype):
                     self.notes.append((holder, name, attributes[name]))
             if attributes.get("_device", False) is None:  # a TensorDict's `.to` would fill it in
                 self.notes.append((holder, "_device", None))
-        elif shape.own_to and type(attributes.get("dtype")) is torch.dtype:
+        elif info.own_to and type(attributes.get("dtype")) is torch.dtype:
             self.notes.append((holder, "dtype", attributes["dtype"]))
         self._meet(holder, ATTRIBUTE, parts, context, depth)
 
-    def _items(self, holder: Any, shape: Shape, context: int) -> _Parts:
-        base = shape.container
+    def _items(self, holder: Any, info: TypeInfo, context: int) -> _Parts:
+        base = info.container
         if base.__len__(holder) > 32:
-            classes = set(map(type, access.values(holder, shape)))
-            if all(SHAPES[cls].role == INERT for cls in classes):
+            classes = set(map(type, access.values(holder, info)))
+            if all(TYPES[cls].kind == INERT for cls in classes):
                 return ()
-        parts = access.items(holder, shape)
-        if base in shapes.KEYED:
-            is_suspect = base in shapes.MAPPINGS and base.__contains__(holder, "param_groups")
+        parts = access.items(holder, info)
+        if base in type_info.KEYED:
+            is_suspect = base in type_info.MAPPINGS and base.__contains__(holder, "param_groups")
             if is_suspect and is_optimizer_state_dict(items := dict(parts)):
-                for found in optimizer_tensors(items["param_groups"], items["state"]):
-                    self._note(found, context)
+                for leaf in optimizer_tensors(items["param_groups"], items["state"]):
+                    self._note(leaf, context)
             return self._unskipped(parts)
         if issubclass(type(holder), PackedSequence):
-            self._note(Found(holder.batch_sizes, Role.HOST_COUNTER), context)
+            self._note(Leaf(holder.batch_sizes, Role.HOST_COUNTER), context)
         if self.skip_keys and base is tuple:
             fields = enumerate(access.field_names(holder))
             skipped = {position for position, name in fields if name in self.skip_keys}
@@ -308,7 +317,7 @@ class Walk(Graph):
             if tensor is None or name in self.skip_keys or id(tensor) in self._leave:
                 continue
             is_trained = are_buffers and tensor.requires_grad and tensor.is_leaf
-            self._note(Found(tensor, Role.TRAINED if is_trained else role, module, name), context)
+            self._note(Leaf(tensor, Role.TRAINED if is_trained else role, module, name), context)
             # A quantised parameter keeps its scales in attributes. A wrapper's are its own data.
             if sees_more and not is_traceable_wrapper_subclass(tensor):
                 self.objects.setdefault(id(tensor), tensor)
@@ -323,8 +332,8 @@ class Walk(Graph):
         self.optimizers.append(optimizer)
         groups, state = optimizer.param_groups, optimizer.state
         self.in_place.update(map(id, (optimizer, groups, state, *groups)))
-        for found in optimizer_tensors(groups, state):
-            self._note(found, context)
+        for leaf in optimizer_tensors(groups, state):
+            self._note(leaf, context)
         # A wrapper may offer the first two as properties.
         parts = {**vars(optimizer), "state": state, "param_groups": groups}
         self._meet(optimizer, ATTRIBUTE, self._unskipped(parts.items()), context, depth)

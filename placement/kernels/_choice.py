@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from placement._errors import PlacementError, first_cause, warn_once
 from placement._info import KernelBackend
 from placement._select.chooser import global_chooser
-from placement._walk.shapes import ATOMS, RECORD, SHAPES
+from placement._walk.type_info import ATOMS, RECORD, TYPES
 from placement._walk.walk import Walk
 
 _P = ParamSpec("_P")
@@ -28,14 +28,14 @@ _TAKE_JAX_ARRAYS = (KernelBackend.jax, KernelBackend.pallas)
 _CPU = torch.device("cpu")
 
 
-def kernel(function: Callable[_P, _R]) -> _Kernel[_P, _R]:
+def kernel(function: Callable[_P, _R]) -> _Dispatcher[_P, _R]:
     """Make a plain torch function the fallback of a kernel, to which others can be registered."""
     if not callable(function):
         raise TypeError(f"@kernel takes no arguments, and decorates a function, not {function!r}.")
-    return _Kernel(function)
+    return _Dispatcher(function)
 
 
-class _Kernel(Generic[_P, _R]):
+class _Dispatcher(Generic[_P, _R]):
     def __init__(self, function: Callable[_P, _R]) -> None:
         update_wrapper(self, function)
         self._implementations = _Implementations(function)
@@ -201,7 +201,7 @@ def _parts(value: Any) -> list[Any]:
         return list(value.values() if isinstance(value, dict) else value)
     if is_dynamo_compiling():  # which cannot trace the walk
         return list(vars(value).values()) if hasattr(value, "__dataclass_fields__") else []
-    return list(Walk(value).data().values()) if SHAPES[type(value)].role == RECORD else []
+    return list(Walk(value).data().values()) if TYPES[type(value)].kind == RECORD else []
 
 
 def _device_of_arrays(values: Iterable[Any]) -> torch.device:

@@ -21,7 +21,7 @@ _SCHEMA = (
 
 
 def facts(key: str, device: torch.device) -> tuple[int, ...]:
-    """The most threads in a block, and then each parameter's role."""
+    """The most threads in a block, and then each parameter's use."""
     from placement._move.compiled import live_answer
 
     return live_answer(_facts, key, device)
@@ -30,7 +30,7 @@ def facts(key: str, device: torch.device) -> tuple[int, ...]:
 def _facts(key: str, device: torch.device) -> tuple[int, ...]:
     _define_the_operator()
     launcher = launchers[key][device]
-    return launcher.max_threads, *(role for _, role in launcher.parameters)
+    return launcher.max_threads, *(use for _, use in launcher.parameters)
 
 
 def launch(
@@ -39,19 +39,19 @@ def launch(
     if not _HAS_WRITTEN_LISTS:
         torch.compiler.disable(_outside_the_graph)(key, device, args, sizes)
         return
-    roles = facts(key, device)[1:]
-    check_count(name, len(roles), args)
-    by_role: dict[int, list[Any]] = {BY_VALUE: [], READ: [], WRITTEN: []}
+    uses = facts(key, device)[1:]
+    check_count(name, len(uses), args)
+    by_use: dict[int, list[Any]] = {BY_VALUE: [], READ: [], WRITTEN: []}
     for position, value in enumerate(args):
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 f"Argument {position + 1} of {name} is a tensor, {NEEDS_A_FUNCTION}."
             )
-        if isinstance(value, Tensor) == (roles[position] == BY_VALUE):
-            wanted = "a number" if roles[position] == BY_VALUE else "a tensor"
+        if isinstance(value, Tensor) == (uses[position] == BY_VALUE):
+            wanted = "a number" if uses[position] == BY_VALUE else "a tensor"
             raise TypeError(f"Argument {position + 1} of {name} takes {wanted}.")
-        by_role[roles[position]].append(value)
-    torch.ops.placement.launch(key, by_role[BY_VALUE], by_role[READ], by_role[WRITTEN], list(sizes))
+        by_use[uses[position]].append(value)
+    torch.ops.placement.launch(key, by_use[BY_VALUE], by_use[READ], by_use[WRITTEN], list(sizes))
 
 
 def _outside_the_graph(
@@ -64,9 +64,9 @@ def _run(
     key: str, numbers: list[Any], read: list[Tensor], written: list[Tensor], sizes: list[int]
 ) -> None:
     launcher = launchers[key][(read + written)[0].device]
-    by_role = {BY_VALUE: iter(numbers), READ: iter(read), WRITTEN: iter(written)}
+    by_use = {BY_VALUE: iter(numbers), READ: iter(read), WRITTEN: iter(written)}
     with torch.no_grad():
-        launcher.launch([next(by_role[role]) for _, role in launcher.parameters], tuple(sizes))
+        launcher.launch([next(by_use[use]) for _, use in launcher.parameters], tuple(sizes))
 
 
 @cache

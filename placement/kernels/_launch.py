@@ -42,9 +42,9 @@ class Launcher:
         check_count(self._name, len(self.parameters), args)
         self._check_sizes(sizes[:3], sizes[3:6], sizes[6])
         slots, written = (ctypes.c_uint64 * len(args))(), []
-        for position, (value, (ctype, role)) in enumerate(zip(args, self.parameters, strict=True)):
+        for position, (value, (ctype, use)) in enumerate(zip(args, self.parameters, strict=True)):
             try:
-                if role == BY_VALUE:
+                if use == BY_VALUE:
                     struct.pack_into(f"={ctype.format}", slots, 8 * position, _number(value, ctype))
                 else:
                     slots[position] = self._address(value, ctype)
@@ -53,7 +53,7 @@ class Launcher:
                 raise OverflowError(self._about(position, why)) from None
             except (TypeError, ValueError, RuntimeError) as error:
                 raise type(error)(self._about(position, str(error))) from None
-            if role == WRITTEN and not value.is_inference():
+            if use == WRITTEN and not value.is_inference():
                 written.append(value)
         if 0 in sizes[:3]:  # for an empty tensor; a driver would refuse it
             return
@@ -64,8 +64,8 @@ class Launcher:
         self._loaded.launch(self._name, sizes, pointers)
 
     def _about(self, position: int, why: str) -> str:
-        ctype, role = self.parameters[position]
-        spelled = ("{}", "const {}*", "{}*")[role].format(ctype.name)
+        ctype, use = self.parameters[position]
+        spelled = ("{}", "const {}*", "{}*")[use].format(ctype.name)
         return f"Argument {position + 1} of {self._name} is {spelled}, {why}."
 
     def _address(self, value: Any, ctype: CType) -> int:

@@ -26,7 +26,7 @@ class Role(IntEnum):
     WEIGHT = 9
 
 
-class Found:
+class Leaf:
     """A registered tensor's `holder` is its module, and that of optimizer state its parameter."""
 
     __slots__ = ("holder", "name", "role", "tensor")
@@ -42,7 +42,7 @@ class Found:
     def is_at_home(self) -> bool:
         return self.role is Role.HOST_COUNTER and self.tensor.is_cpu
 
-    def meet_again(self, other: Found) -> None:
+    def meet_again(self, other: Leaf) -> None:
         roles = {self.role, other.role}
         if Role.LEFT in roles:
             return
@@ -70,7 +70,7 @@ def is_optimizer_state_dict(mapping: Mapping[Any, Any]) -> bool:
     )
 
 
-def optimizer_tensors(groups: list[dict[str, Any]], state: Mapping[Any, Any]) -> Iterator[Found]:
+def optimizer_tensors(groups: list[dict[str, Any]], state: Mapping[Any, Any]) -> Iterator[Leaf]:
     """Of an optimizer, or of its `state_dict()`, where numbers or names stand for parameters."""
     for group in groups:
         on_host = not (group.get("capturable") or group.get("fused"))
@@ -78,19 +78,19 @@ def optimizer_tensors(groups: list[dict[str, Any]], state: Mapping[Any, Any]) ->
         for setting in group.values():  # a learning rate may be a tensor
             for value in setting if isinstance(setting, tuple) else (setting,):
                 if isinstance(value, Tensor) and value.dim() == 0:
-                    yield Found(value, counter)
+                    yield Leaf(value, counter)
         for key in group["params"]:
             if not isinstance(key, (Tensor, int, str)):
                 continue
             named = list(_named_tensors(state.get(key)))
             parameter = key if isinstance(key, Tensor) else None
             if parameter is not None:
-                yield Found(parameter, Role.OPTIMIZED)
+                yield Leaf(parameter, Role.OPTIMIZED)
             shaped_like = [value for _, value in named] if parameter is None else [parameter]
             is_scalar = not any(tensor.dim() for tensor in shaped_like)
             for name, value in named:
                 role = Role.STATE if is_scalar or value.dim() else Role.COUNTER
-                yield Found(value, counter if name in _HOST_COUNTERS else role, parameter, name)
+                yield Leaf(value, counter if name in _HOST_COUNTERS else role, parameter, name)
 
 
 def _named_tensors(state: object, name: object = None) -> Iterator[tuple[object, Tensor]]:

@@ -29,7 +29,7 @@ from placement._walk import own_to
 
 MAX_DEPTH = 1000
 
-# Roles. Plain integers, because the walk compares them in its inner loop.
+# Kinds. Plain integers, because the walk compares them in its inner loop.
 INERT = 0  # rides along
 TENSOR = 1
 ARRAY = 2  # NumPy or DLPack
@@ -67,7 +67,7 @@ IMMUTABLES = (tuple, frozenset, MappingProxyType, DictValues, DictItems)
 _BUILT_IN_CONTAINERS = (OrderedDict, dict, list, deque, set, *IMMUTABLES)
 
 
-class Shape:
+class TypeInfo:
     """How to look inside the instances of one class."""
 
     def __init__(self, cls: type) -> None:
@@ -76,10 +76,10 @@ class Shape:
         self.is_immutable = self.container in IMMUTABLES
         self.has_dict = cls.__dictoffset__ != 0
         self.slots = _slots(cls)
-        self.role = self._role(cls)
-        self.is_rebuilt = self.is_immutable or self.role == BACK_REFERENCE  # never written to
-        self.own_to = _own_to(cls, self.role)
-        is_data = self.role in (RECORD, OBJECT)
+        self.kind = self._kind(cls)
+        self.is_rebuilt = self.is_immutable or self.kind == BACK_REFERENCE  # never written to
+        self.own_to = _own_to(cls, self.kind)
+        is_data = self.kind in (RECORD, OBJECT)
         # A copy would free the same resource twice, iterate on its own, or wake nobody.
         self.is_unique = is_data and (
             _defines(cls, "__del__")
@@ -90,15 +90,15 @@ class Shape:
         self.is_sealed = self.is_unique or (
             is_data and issubclass(cls, (Dataset, torch.ScriptObject))
         )
-        is_opaque = self.role == OBJECT and not (self.has_dict or self.slots)
+        is_opaque = self.kind == OBJECT and not (self.has_dict or self.slots)
         if (self.is_sealed or is_opaque) and not self.own_to:
-            self.role = INERT
-        self.is_passed_over = self.role in (RECORD, OBJECT) and any(
+            self.kind = INERT
+        self.is_passed_over = self.kind in (RECORD, OBJECT) and any(
             _package(base) in _PASSED_OVER for base in cls.__mro__
         )
         # Items and a `__dict__` are all that there is to it, so the short way can take it.
         self.is_simple_record = (
-            self.role == RECORD
+            self.kind == RECORD
             and self.container is not set
             and not (self.slots or self.own_to or issubclass(cls, PackedSequence))
         )
@@ -106,9 +106,9 @@ class Shape:
     def moves_itself(self, instance: object) -> bool:
         if self.own_to is None:
             return False
-        return self.role == MODULE or not self.own_to.is_guess or own_to.has_a_device(instance)
+        return self.kind == MODULE or not self.own_to.is_guess or own_to.has_a_device(instance)
 
-    def _role(self, cls: type) -> int:
+    def _kind(self, cls: type) -> int:
         if issubclass(cls, torch.Tensor):
             return TENSOR
         if issubclass(cls, torch.nn.Module):
@@ -130,15 +130,15 @@ class Shape:
         return OBJECT
 
 
-class _Shapes(dict[type, Shape]):
-    def __missing__(self, cls: type) -> Shape:
+class _Types(dict[type, TypeInfo]):
+    def __missing__(self, cls: type) -> TypeInfo:
         if len(self) > 4096:  # a program that keeps making classes must not leak them
             self.clear()
-        shape = self[cls] = Shape(cls)
-        return shape
+        info = self[cls] = TypeInfo(cls)
+        return info
 
 
-SHAPES = _Shapes()
+TYPES = _Types()
 
 # Known without a look-up, so that a long list of them is passed over in one C-level pass.
 ATOMS = frozenset({int, float, str, bool, bytes, complex, type(None)})
@@ -163,8 +163,8 @@ def _slots(cls: type) -> dict[str, Any]:
     }
 
 
-def _own_to(cls: type, role: int) -> own_to.OwnTo | None:
-    if role not in (RECORD, OBJECT, MODULE):
+def _own_to(cls: type, kind: int) -> own_to.OwnTo | None:
+    if kind not in (RECORD, OBJECT, MODULE):
         return None
     owner = next((base for base in cls.__mro__ if "to" in vars(base)), None)
     # A packed sequence is a named tuple to us, so that it is packed and shared like one.
@@ -173,6 +173,6 @@ def _own_to(cls: type, role: int) -> own_to.OwnTo | None:
     method = vars(owner)["to"]
     if not callable(method) or isinstance(method, (type, staticmethod)):
         return None
-    if role != MODULE and _package(method) in _PASSED_OVER:
+    if kind != MODULE and _package(method) in _PASSED_OVER:
         return None
     return own_to.describe(method)
