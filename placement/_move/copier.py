@@ -13,14 +13,12 @@ from torch.nn import Parameter
 from placement._errors import PlacementError, warn_once
 from placement._move import interrupts, packing
 from placement._render import quoted
-from placement._torch import is_out_of_memory
+from placement._torch import has_own_to, is_out_of_memory
 
 if TYPE_CHECKING:
     from placement._device import Device
     from placement._move.parking import Parking
     from placement._walk.graph import Graph
-
-_PLAIN_TO = Tensor.to
 
 
 def check_dtype(dtype: object, target: Device | None = None) -> None:
@@ -36,10 +34,6 @@ def check_dtype(dtype: object, target: Device | None = None) -> None:
             f"dtype=torch.float64 was asked for, but {target.torch_device} has no float64. "
             "Use torch.float32, or keep this on the CPU."
         )
-
-
-def has_own_to(tensor: Tensor) -> bool:
-    return type(tensor).to is not _PLAIN_TO
 
 
 def _is_being_transformed() -> bool:
@@ -136,7 +130,7 @@ class Copier:
     def changes(self, tensor: Tensor) -> bool:
         """A tensor's own `to` runs wherever the tensor is: bitsandbytes quantises there."""
         device = self.device
-        if device is not None and (tensor.device != device or type(tensor).to is not _PLAIN_TO):
+        if device is not None and (tensor.device != device or has_own_to(tensor)):
             return True
         return self.dtype is not None and self.casts(tensor)
 

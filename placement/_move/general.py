@@ -29,6 +29,7 @@ from placement._move.parameters import relink
 from placement._move.rebuild import rebuild
 from placement._move.self_movers import SelfMovers
 from placement._move.transaction import Transaction, transact
+from placement._torch import DeviceClass
 from placement._walk.leaf import Role
 from placement._walk.paths import Paths
 from placement._walk.walk import Ownership, Walk
@@ -290,7 +291,7 @@ def _stale_notes(walk: Walk, copier: Copier) -> list[tuple[Any, str, Any]]:
             new = copier.dtype if is_cast else None
         if new is None or new == old:
             continue
-        if walk.skip_keys and isinstance(new, torch.device):
+        if walk.skip_keys and isinstance(new, DeviceClass):
             skipped = (t for key, t in Walk(holder).data().items() if key not in walk.links)
             if any(tensor.device != new for tensor in skipped):
                 new = None  # it is on no one device now

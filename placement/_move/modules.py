@@ -9,9 +9,9 @@ from torch.nn import Module
 
 from placement._move import calls, refusals
 from placement._move.converter import Converter, Rerouted
-from placement._move.copier import has_own_to
 from placement._move.homes import Home, Homes
 from placement._move.undo import Undo
+from placement._torch import has_own_to
 from placement._walk.access import MANAGED
 from placement._walk.graph import descendants, registered_in
 from placement._walk.leaf import Leaf

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
-import torch
-
 from placement._device import Backend, Device
 from placement._errors import DeviceUnavailableError, PlacementError, warn_once
 from placement._select import launchers
 from placement._select.auto import Auto
 from placement._select.ids import CPU, DeviceId, Request, parse
 from placement._select.registry import Registry
+from placement._torch import DeviceClass
 
 
 class Choices:
@@ -37,7 +36,7 @@ class Choices:
     def resolve(self, device_id: DeviceId, min_free: int, on_purpose: bool) -> Device:
         request, registry = parse(device_id), self.registry
         # An error names the request, and a tensor's or array's values are no part of that.
-        is_literal = isinstance(device_id, (str, int, tuple, torch.device))
+        is_literal = isinstance(device_id, (str, int, tuple, DeviceClass))
         written = device_id if is_literal else request.spelled()
         if request == CPU:
             return registry.cpu

@@ -14,6 +14,7 @@ import torch
 
 from placement._errors import DeviceUnavailableError, PlacementError
 from placement._select.ids import DeviceId, parse, parse_size
+from placement._torch import DeviceClass
 
 if TYPE_CHECKING:
     from placement._device import Backend, Device
@@ -118,7 +119,7 @@ class Chooser:
 
     def destination(self, device_id: DeviceId) -> Device:
         """The device for a move, remembered in `known` for the next one."""
-        is_literal = device_id is None or type(device_id) in (int, str, torch.device)
+        is_literal = device_id is None or type(device_id) in (int, str, DeviceClass)
         following = self.following.get(device_id) if is_literal else None
         if following and (device := following[1].get(following[0]())):
             return device

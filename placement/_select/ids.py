@@ -11,6 +11,7 @@ import torch
 from placement._dlpack import HOST_CODES, TVM_SPELLINGS, DLDeviceType
 from placement._errors import warn_once
 from placement._render import quoted
+from placement._torch import DeviceClass
 
 
 class _HasDLPackDevice(Protocol):
@@ -76,7 +77,7 @@ def parse(device_id: Any) -> Request:
         return CPU if device_id == -1 else _checked("gpu", int(device_id), device_id)
     if isinstance(device_id, torch.Tensor):
         device_id = device_id.device  # DLPack has no code for most of torch's devices
-    if isinstance(device_id, torch.device):
+    if isinstance(device_id, DeviceClass):
         return _checked(device_id.type, device_id.index, device_id)
     if isinstance(device_id, tuple) and len(device_id) == 2 and all(map(_is_integer, device_id)):
         return _parse_pair(*device_id)

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from placement._torch import DeviceClass
 from placement._walk import access, type_info
 from placement._walk.access import ATTRIBUTE, ITEM, MANAGED, SLOT
 from placement._walk.graph import Containment, Graph
@@ -261,7 +262,7 @@ class Walk(Graph):
         if info.is_passed_over:
             parts = [part for part in parts if part[0] not in type_info.STORAGE_NOTES]
             for name in type_info.DEVICE_NOTES:
-                if type(attributes.get(name)) in (torch.device, torch.dtype):
+                if type(attributes.get(name)) in (DeviceClass, torch.dtype):
                     self.notes.append((holder, name, attributes[name]))
             if attributes.get("_device", False) is None:  # a TensorDict's `.to` would fill it in
                 self.notes.append((holder, "_device", None))

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from placement._errors import PlacementError, first_cause, warn_once
 from placement._info import KernelBackend
 from placement._select.chooser import global_chooser
+from placement._torch import DeviceClass
 from placement._walk.type_info import ATOMS, RECORD, TYPES
 from placement._walk.walk import Walk
 
@@ -182,7 +183,7 @@ def _accelerator_inside(argument: Any) -> torch.device | None:
     waiting, seen = [argument], set()
     while waiting:
         value = waiting.pop()
-        if isinstance(value, (Tensor, torch.device)):
+        if isinstance(value, (Tensor, DeviceClass)):
             device = value.device if isinstance(value, Tensor) else value
             if device.type != "cpu":
                 return device
