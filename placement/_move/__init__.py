@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from placement._move import plain
-from placement._move.copier import Copier
-from placement._move.copier import Trail as Trail
-from placement._move.copier import check_dtype as check_dtype
-from placement._move.failure import name_culprit, release_frames
-from placement._move.packing import MIN_TENSORS
+from placement._move.rollback.failure import name_culprit, release_frames
+from placement._move.transfer.copier import Copier
+from placement._move.transfer.copier import Trail as Trail
+from placement._move.transfer.copier import check_dtype as check_dtype
+from placement._move.transfer.packing import MIN_TENSORS
 from placement._render import quoted
 from placement._walk.type_info import TYPES
 
@@ -79,7 +79,7 @@ def move(
                 raise
             return plain.rebuild(root, seen, strays)
     # Imported late, to keep `import` quick.
-    from placement._move.general import Scope, move_one
+    from placement._move.pipeline import Scope, move_one
 
     scope = Scope(as_key_set(skip_keys), as_key_set(keep_dtype, "keep_dtype"), arrays)
     return move_one(root, target, dtype, non_blocking, scope, trail)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from placement._errors import warn_once
-from placement._move.general import Move, Scope
-from placement._move.transaction import Transaction, transact
+from placement._move.pipeline import Move, Scope
+from placement._move.rollback.transaction import Transaction, transact
 from placement._render import printable
 from placement._select.chooser import global_chooser
 from placement._walk.marks import OPTIONS

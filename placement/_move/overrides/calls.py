@@ -13,9 +13,9 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from placement._errors import PlacementWarning, first_cause, warn_once
-from placement._move import interrupts
-from placement._move.copier import Copier
-from placement._move.failure import release_frames
+from placement._move.rollback import interrupts
+from placement._move.rollback.failure import release_frames
+from placement._move.transfer.copier import Copier
 from placement._render import printable
 from placement._torch import is_out_of_memory
 from placement._walk.own_to import OwnTo, describe

@@ -12,7 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 
 from placement._errors import warn_once
-from placement._move.copier import Copier
+from placement._move.transfer.copier import Copier
 from placement._torch import is_out_of_memory
 from placement._walk.access import ATTRIBUTE, ITEM, field_names
 from placement._walk.graph import Graph, Link, registered_in

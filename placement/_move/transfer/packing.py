@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from placement._move import staging
+from placement._move.transfer import staging
 
 if TYPE_CHECKING:
     from placement._device import Device

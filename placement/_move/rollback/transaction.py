@@ -9,11 +9,12 @@ from typing import TypeVar
 import torch
 
 from placement._device import Device
-from placement._move import calls, interrupts
-from placement._move.copier import Copier
-from placement._move.failure import release_frames
-from placement._move.parking import Parking
-from placement._move.undo import Undo
+from placement._move.overrides import calls
+from placement._move.rollback import interrupts
+from placement._move.rollback.failure import release_frames
+from placement._move.rollback.undo import Undo
+from placement._move.transfer.copier import Copier
+from placement._move.transfer.host_spill import Parking
 
 _T = TypeVar("_T")
 

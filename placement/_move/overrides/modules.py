@@ -7,10 +7,11 @@ from typing import Any
 
 from torch.nn import Module
 
-from placement._move import calls, refusals
-from placement._move.converter import Converter, Rerouted
-from placement._move.homes import Home, Homes
-from placement._move.undo import Undo
+from placement._move.overrides import calls
+from placement._move.overrides.converter import Converter, Rerouted
+from placement._move.overrides.destinations import Home, Homes
+from placement._move.rollback.undo import Undo
+from placement._move.rules import refusals
 from placement._torch import has_own_to
 from placement._walk.access import MANAGED
 from placement._walk.graph import descendants, registered_in

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from placement._move import refusals
-from placement._move.copier import Copier
 from placement._move.parameters import succeed
-from placement._move.undo import Undo
+from placement._move.rollback.undo import Undo
+from placement._move.rules import refusals
+from placement._move.transfer.copier import Copier
 from placement._torch import has_own_to
 from placement._walk.leaf import Leaf, Role
 from placement._walk.paths import Paths

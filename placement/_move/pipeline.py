@@ -18,17 +18,18 @@ from torch.nn import Module
 
 from placement._device import Device
 from placement._errors import warn_once
-from placement._move import calls, casts, refusals
-from placement._move.converter import Converter
-from placement._move.copier import Copier, Trail
-from placement._move.failure import name_culprit
-from placement._move.homes import Home
-from placement._move.hooks import SharedContainers
-from placement._move.modules import Modules
+from placement._move.overrides import calls
+from placement._move.overrides.converter import Converter
+from placement._move.overrides.destinations import Home
+from placement._move.overrides.modules import Modules
+from placement._move.overrides.objects import SelfMovers
 from placement._move.parameters import relink
 from placement._move.rebuild import rebuild
-from placement._move.self_movers import SelfMovers
-from placement._move.transaction import Transaction, transact
+from placement._move.rollback.failure import name_culprit
+from placement._move.rollback.transaction import Transaction, transact
+from placement._move.rules import casts, refusals
+from placement._move.rules.hooks import SharedContainers
+from placement._move.transfer.copier import Copier, Trail
 from placement._torch import DeviceClass
 from placement._walk.leaf import Role
 from placement._walk.paths import Paths
@@ -247,7 +248,7 @@ class Move:
             self._sweep(walk, copier, {}, only_old=is_first)
 
     def _convert_arrays(self, walk: Walk) -> dict[int, Tensor]:
-        from placement._move.arrays import as_tensor, convertible
+        from placement._move.transfer.arrays import as_tensor, convertible
 
         converted = {}
         for array in convertible(walk, self._scope.arrays):

@@ -8,10 +8,11 @@ from types import FunctionType
 from typing import Any
 from weakref import finalize, getweakrefs, ref
 
-from placement._move import calls, casts
-from placement._move.converter import Converter, Rerouted
-from placement._move.drafts import Drafts
-from placement._move.hooks import hooks_in, named_by
+from placement._move.overrides import calls
+from placement._move.overrides.converter import Converter, Rerouted
+from placement._move.overrides.scratch import Drafts
+from placement._move.rules import casts
+from placement._move.rules.hooks import hooks_in, named_by
 from placement._walk.contents import Contents
 from placement._walk.leaf import Role
 from placement._walk.type_info import OBJECT, RECORD, TYPES

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from placement._move.parameters import give_data
-from placement._move.undo import Undo
+from placement._move.rollback.undo import Undo
 from placement._walk.graph import Graph
 from placement._walk.leaf import is_trainable
 

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from placement._errors import PlacementError, warn_once
-from placement._move import interrupts, packing
+from placement._move.rollback import interrupts
+from placement._move.transfer import packing
 from placement._render import quoted
 from placement._torch import has_own_to, is_out_of_memory
 
 if TYPE_CHECKING:
     from placement._device import Device
-    from placement._move.parking import Parking
+    from placement._move.transfer.host_spill import Parking
     from placement._walk.graph import Graph
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from placement._move.copier import Copier
+from placement._move.transfer.copier import Copier
 from placement._walk.graph import Graph, registered_in
 
 

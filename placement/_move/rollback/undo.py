@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module, RNNBase
 
-from placement._move import interrupts
 from placement._move.parameters import Saved
 from placement._move.rebuild import Edit
+from placement._move.rollback import interrupts
 from placement._walk import access
 from placement._walk.contents import Contents
 from placement._walk.graph import Graph

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from placement._errors import PlacementError, warn_once
-from placement._move.copier import Copier
+from placement._move.transfer.copier import Copier
 from placement._render import printable
 from placement._walk.access import MANAGED
 from placement._walk.graph import Graph

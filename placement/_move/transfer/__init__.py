@@ -1,0 +1,1 @@
+"""Phase 4: copies tensors."""
