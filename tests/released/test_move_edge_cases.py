@@ -562,8 +562,11 @@ def test_a_graph_is_compiled_again_when_an_id_means_another_device(graphs, sim):
 
 
 def test_any_other_move_is_a_graph_break(graphs, sim):
-    step = graphs.compile(lambda x: to_device(Box(x=x + 1), 1).x + 1)
-    result = step(numbers())
+    def step(x):
+        return to_device(Box(x=x + 1), 1).x + 1
+
+    with pytest.raises(torch._dynamo.exc.Unsupported):  # noqa: SLF001
+        graphs.compile(step, fullgraph=True)(numbers())
+    result = graphs.compile(step)(numbers())
     assert result.device == sim[1]
     assert result.tolist() == [3, 4, 5]
-    assert len(graphs) == 2
