@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from placement._info import DeviceInfo, GPUVendor
 from placement._move import move
+from placement._move.options import checked_options
 from placement._random import restore_state, saved_state
 from placement._render import as_html, as_text, quoted
 from placement._select.chooser import Chooser, global_chooser
@@ -345,7 +346,10 @@ def to_device(
         if target.has_float64:
             late = target.async_is_safe if non_blocking else False
             return tensor.to(target.torch_device, None, late)
-    return move(tensor, target, dtype, non_blocking, skip_keys, arrays, keep_dtype)
+    if dtype is None and skip_keys == () and keep_dtype == () and not (non_blocking or arrays):
+        return move(tensor, target)
+    options = checked_options(target, dtype, non_blocking, skip_keys, keep_dtype, arrays)
+    return move(tensor, target, options)
 
 
 def _with_a_star(function: Any) -> None:

@@ -478,3 +478,31 @@ def test_methods_that_are_set_on_a_module_itself_count(device_or_meta):
     to_device(model, device_or_meta)
     assert calls == [device_or_meta]
     assert [device_of(part) for part in model] == [CPU, device_or_meta]
+
+
+def test_a_tensor_that_a_method_makes_is_not_taken_for_a_dead_one(device_or_meta):
+    class Logging(nn.Sequential):
+        def _apply(self, fn, recurse=True):
+            self.total = sum(each.item() for each in [torch.zeros(1).cpu() for _ in range(100)])
+            return super()._apply(fn, recurse)
+
+    class Refilling(nn.Linear):
+        def to(self, device):
+            self.fresh = [torch.ones(2).to(device) for _ in range(100)]
+
+    for _ in range(20):
+        model = to_device(Logging(Refilling(1, 1)), device_or_meta)
+        assert {tensor.device for tensor in model[0].fresh} == {device_or_meta}
+
+
+def test_a_modules_record_finds_the_weights_moved(device_or_meta):
+    @dataclasses.dataclass
+    class Reference:
+        weight: torch.Tensor
+
+        def to(self, device):
+            return Reference(self.weight.to(device))
+
+    layer = nn.Linear(1, 1)
+    layer.reference = Reference(layer.weight)
+    assert to_device(layer, device_or_meta).reference.weight is layer.weight

@@ -6,26 +6,27 @@ from contextlib import suppress
 
 from placement._errors import PlacementError
 from placement._select.chooser import global_chooser
+from placement._walk.graph import Graph
 from placement._walk.marks import options_of
-from placement._walk.walk import Walk
+from placement._walk.walk import walk
 
 
-def placed_on_purpose(walk: Walk, *, roots_too: bool = False) -> set[int]:
+def placed_on_purpose(graph: Graph, *, roots_too: bool = False) -> set[int]:
     """The ids of those under a part's own `@place(id)`, its `skip_keys`, or a `device_map`."""
     meant: set[int] = set()
-    for module in walk.modules:
+    for module in graph.modules:
         if vars(module).get("hf_device_map"):
-            meant.update(key for key, leaf in Walk(module).leaves.items() if leaf.is_registered)
+            meant.update(key for key, leaf in walk(module).leaves.items() if leaf.is_registered)
         options = options_of(module)
-        is_part = roots_too or walk.owner_of(module) is not None
+        is_part = roots_too or graph.owner_of(module) is not None
         has_id = options and options.device_id is not None and is_part
         if not (has_id or (options and options.skip_keys)):
             continue
-        inside = Walk(module).leaves
-        meant |= inside.keys() - Walk(module, skip_keys=options.skip_keys).leaves.keys()
+        inside = walk(module).leaves
+        meant |= inside.keys() - walk(module, skip_keys=options.skip_keys).leaves.keys()
         with suppress(PlacementError):
             if has_id:
                 device = global_chooser.device(options.device_id, on_purpose=True).torch_device
                 meant.update(key for key, leaf in inside.items() if leaf.tensor.device == device)
-    gradients = walk.gradients().items()
+    gradients = graph.gradients().items()
     return meant | {key for key, leaf in gradients if id(leaf.holder) in meant}

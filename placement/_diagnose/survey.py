@@ -10,9 +10,10 @@ from torch import Tensor
 from placement._diagnose.purposes import placed_on_purpose
 from placement._diagnose.storages import Storage, parts_of, storages_of
 from placement._render import Bar, Table, format_bytes
+from placement._walk.graph import Graph
 from placement._walk.leaf import Leaf, Role
 from placement._walk.paths import Paths
-from placement._walk.walk import Reach, Walk
+from placement._walk.walk import Reach, walk
 
 ROWS_SHOWN = 12
 ODD_ONES_NAMED = 5
@@ -26,22 +27,22 @@ _MARKS = _STRAY, _LEFT, _MEANT, _PLAIN, _AT_HOME = (
 )
 
 
-def every_tensor(walk: Walk) -> dict[int, Leaf]:
+def every_tensor(graph: Graph) -> dict[int, Leaf]:
     """Parameters and buffers first, then data, what optimizers optimize, and gradients."""
 
     def rank(entry: tuple[int, Leaf]) -> tuple[bool, ...]:
         leaf = entry[1]
         return leaf.role is Role.LEFT, not leaf.is_registered, leaf.role is Role.OPTIMIZED
 
-    ordered = dict(sorted(walk.leaves.items(), key=rank))
-    return ordered | {key: leaf for key, leaf in walk.gradients().items() if key not in ordered}
+    ordered = dict(sorted(graph.leaves.items(), key=rank))
+    return ordered | {key: leaf for key, leaf in graph.gradients().items() if key not in ordered}
 
 
-def left_behind(walk: Walk) -> set[int]:
+def left_behind(graph: Graph) -> set[int]:
     """The ids of the tensors that a move leaves where they are."""
-    left = {key for key, leaf in every_tensor(walk).items() if leaf.role is Role.LEFT}
-    moving = (leaf for key, leaf in walk.leaves.items() if key not in left)
-    return left if all(leaf.tensor.is_meta for leaf in moving) else left | walk.templates()
+    left = {key for key, leaf in every_tensor(graph).items() if leaf.role is Role.LEFT}
+    moving = (leaf for key, leaf in graph.leaves.items() if key not in left)
+    return left if all(leaf.tensor.is_meta for leaf in moving) else left | graph.templates().ids
 
 
 class Entry(NamedTuple):
@@ -59,23 +60,23 @@ class Entry(NamedTuple):
 class Survey:
     def __init__(self, thing: object, name: str | None) -> None:
         """`name` is the caller's own for `thing`."""
-        walk = Walk(thing, reach=Reach.SEEN)
-        paths, left, meant = Paths(walk), left_behind(walk), placed_on_purpose(walk)
+        graph = walk(thing, reach=Reach.SEEN)
+        paths, left, meant = Paths(graph), left_behind(graph), placed_on_purpose(graph)
         self._root = paths.verbatim(thing)
         self._name = name or self._root
         self.entries: list[Entry] = []
         self._storages: dict[int, Storage] = {}
-        for key, leaf in every_tensor(walk).items():
+        for key, leaf in every_tensor(graph).items():
             tensor = leaf.tensor
             marks = {_LEFT: key in left, _AT_HOME: leaf.is_at_home, _MEANT: key in meant}
             mark = next(filter(marks.get, marks), _PLAIN)
             is_trained = leaf.is_registered or leaf.role in (Role.TRAINED, Role.OPTIMIZED)
             facts = tensor.device, tensor.dtype, *_extent(tensor)
             self.entries.append(
-                Entry(paths.verbatim(tensor), *facts, mark, is_trained and key in walk.leaves)
+                Entry(paths.verbatim(tensor), *facts, mark, is_trained and key in graph.leaves)
             )
             self._storages |= storages_of(tensor)
-        self._not_entered = [self.spelled(paths.of(module)) for module in walk.referenced]
+        self._not_entered = [self.spelled(paths.of(module)) for module in graph.referenced]
 
     def spelled(self, path: str) -> str:
         return self._name + path.removeprefix(self._root)

@@ -22,7 +22,7 @@ from placement._diagnose.survey import every_tensor, left_behind
 from placement._torch import torch_knows
 from placement._walk.leaf import Role
 from placement._walk.paths import Paths
-from placement._walk.walk import Reach, Walk
+from placement._walk.walk import Reach, walk
 
 _PER_DEVICE = 3  # shown of one model or batch
 # Methods whose result need not be where their tensor is. So are those named for a device type.
@@ -189,10 +189,10 @@ def _is_frozen(holder: object) -> bool:
 
 def _inside(name: str, holder: object, involved: Collection[int]) -> Iterator[Suspect]:
     """The tensors of a model, optimizer or batch. Only a few of those that took part are shown."""
-    walk = Walk(holder, reach=Reach.SEEN)
-    paths, shown = Paths(walk, lambda _: name), Counter[tuple[torch.device, bool]]()
-    left, placed = left_behind(walk), placed_on_purpose(walk, roots_too=True)
-    for key, leaf in every_tensor(walk).items():
+    graph = walk(holder, reach=Reach.SEEN)
+    paths, shown = Paths(graph, name_root=lambda _: name), Counter[tuple[torch.device, bool]]()
+    left, placed = left_behind(graph), placed_on_purpose(graph, roots_too=True)
+    for key, leaf in every_tensor(graph).items():
         tensor, took_part = leaf.tensor, not involved or key in involved
         if leaf.role is Role.HOST_COUNTER or (key in left and not took_part):
             continue

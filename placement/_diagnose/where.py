@@ -16,7 +16,7 @@ from placement._diagnose.survey import ODD_ONES_NAMED, ROWS_SHOWN, Survey, more_
 from placement._errors import PlacementError
 from placement._render import Bar, Table, as_html, as_text, format_bytes, printable
 from placement._select.ids import UNSET
-from placement._walk.walk import Walk
+from placement._walk.walk import walk
 
 
 class Row(NamedTuple):
@@ -88,8 +88,8 @@ def device_of(obj: object) -> torch.device:
     """The one device that `obj` is on. What belongs on the CPU (a step count) is ignored."""
     if isinstance(obj, Tensor):
         return obj.device
-    walk = Walk(obj)
-    devices = {leaf.tensor.device for leaf in (walk.leaves | walk.gradients()).values()}
+    graph = walk(obj)
+    devices = {leaf.tensor.device for leaf in (graph.leaves | graph.gradients()).values()}
     if len(devices) == 1:
         return devices.pop()  # without the cost of spelling out paths
     survey, kind = Survey(obj, name_in(sys._getframe(1), obj)), type(obj).__name__

@@ -1,8 +1,10 @@
-"""The front door of a move: checks its options, and takes the short way where that will do."""
+"""The front door of a move. It takes a short path where that will do, or else the five phases."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,47 +12,28 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from placement._move import plain
-from placement._move.rollback.failure import name_culprit, release_frames
+from placement._move.goal import Goal
+from placement._move.options import NO_OPTIONS, Options
+from placement._move.rollback.failure import blame, name_culprit, release_frames
+from placement._move.touched import TouchedTensors
 from placement._move.transfer.copier import Copier
-from placement._move.transfer.copier import Trail as Trail
-from placement._move.transfer.copier import check_dtype as check_dtype
 from placement._move.transfer.packing import MIN_TENSORS
-from placement._render import quoted
 from placement._walk.type_info import TYPES
 
 if TYPE_CHECKING:
     from placement._device import Device
 
 
-def as_key_set(keys: Any, option: str = "skip_keys") -> frozenset[Any]:
-    if isinstance(keys, (str, bytes)):
-        return frozenset([keys])
-    try:
-        return frozenset(() if keys is None else keys)
-    except TypeError:
-        raise TypeError(
-            f"{option}= takes a name or a collection of keys, not {quoted(keys)}."
-        ) from None
-
-
 def move(
-    root: Any,
-    target: Device,
-    dtype: torch.dtype | None = None,
-    non_blocking: bool = False,
-    skip_keys: str | Iterable[Any] = (),
-    arrays: bool = False,
-    keep_dtype: str | Iterable[Any] = (),
-    trail: Trail | None = None,
+    root: Any, target: Device, options: Options = NO_OPTIONS, touched: TouchedTensors | None = None
 ) -> Any:
-    if dtype is not None:
-        check_dtype(dtype, target)
     if is_dynamo_compiling():
         from placement._move.compiled import move_in_graph
 
-        return move_in_graph(move, root, target, dtype, non_blocking, skip_keys, arrays, keep_dtype)
+        return move_in_graph(move, root, target, options)
+    dtype, non_blocking, skip_keys, keep_dtype, arrays = options
     is_plain = type(root) in plain.CONTAINERS or TYPES[type(root)].is_simple_record
-    if is_plain and skip_keys == () and keep_dtype == () and not arrays:
+    if is_plain and not (skip_keys or keep_dtype or arrays):
         strays: dict[int, Tensor] = {}
         seen: dict[int, Any] = {}
         try:
@@ -60,53 +43,55 @@ def move(
             pass
         else:
             device, queues, last = target.torch_device, target.async_is_safe, None
-            is_few = len(strays) < MIN_TENSORS and not (dtype or trail) and target.has_float64
+            is_few = len(strays) < MIN_TENSORS and not (dtype or touched) and target.has_float64
             if queues and not non_blocking:
                 # One blocking upload, at the end, waits for all that was queued before it.
                 last = strays[next(reversed(strays))]
                 is_few = is_few and last.is_cpu and not last.is_sparse and last.numel() > 0
             if not is_few:
-                copies = _copies(strays, root, target, dtype, non_blocking)
-                if trail:
-                    trail.add(strays.values(), copies.values())
+                copies = _copies(strays, root, target, options)
+                if touched:
+                    touched.add(strays.values(), copies.values())
                 return plain.rebuild(root, seen, copies)
             try:  # for a handful of tensors, even making a Copier would show in the time
                 for key, tensor in strays.items():
                     strays[key] = tensor.to(device, None, queues and tensor is not last)
             except BaseException as error:
                 strays.clear()
-                _report(error, root, tensor, target)
+                blame(error, tensor)
+                _report(error, root, target)
                 raise
             return plain.rebuild(root, seen, strays)
-    # Imported late, to keep `import` quick.
-    from placement._move.pipeline import Scope, move_one
+    return _in_phases("torch._dynamo" in sys.modules)(root, target, options, touched)
 
-    scope = Scope(as_key_set(skip_keys), as_key_set(keep_dtype, "keep_dtype"), arrays)
-    return move_one(root, target, dtype, non_blocking, scope, trail)
+
+@cache
+def _in_phases(has_compiler: bool) -> Callable[..., Any]:
+    """After a graph break, the compiler would try to trace each function that a move calls."""
+    from placement._move.pipeline import move_in_phases  # late, to keep `import` quick
+
+    return torch.compiler.disable(move_in_phases) if has_compiler else move_in_phases
 
 
 def _copies(
-    strays: dict[int, Tensor],
-    root: object,
-    target: Device,
-    dtype: torch.dtype | None,
-    non_blocking: bool,
+    strays: dict[int, Tensor], root: object, target: Device, options: Options
 ) -> dict[int, Tensor]:
-    copier = Copier(target, dtype, non_blocking)
+    copier = Copier(target, options.non_blocking)
     try:
-        copier.copy_all(strays)
+        goal = Goal(target.torch_device, options.dtype, target.has_float64)
+        copies = copier.copy_all(strays, goal, ())
         copier.wait()
     except BaseException as error:
         copier.release()
-        _report(error, root, copier.current, target)
+        _report(error, root, target)
         raise
-    return copier.copies
+    return copies
 
 
-def _report(error: BaseException, root: object, culprit: object, target: Device) -> None:
+def _report(error: BaseException, root: object, target: Device) -> None:
     """Say where the error arose, and free the copies that its traceback would keep alive."""
     from placement._walk.paths import Paths
-    from placement._walk.walk import Walk
+    from placement._walk.walk import walk
 
     release_frames(error)
-    name_culprit(error, culprit, Paths(Walk(root)), target)
+    name_culprit(error, Paths(walk(root)), target)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from placement._device import Device
+from placement._move.options import Options
 
 _T = TypeVar("_T")
 _LEAVES = (Tensor, torch.nn.Parameter, int, float, str, bool, type(None))
@@ -44,21 +45,12 @@ def _ask(function: Callable[..., object], *arguments: object) -> str:
     return name
 
 
-def move_in_graph(
-    move: Callable[..., Any],
-    root: Any,
-    target: Device,
-    dtype: torch.dtype | None,
-    non_blocking: bool,
-    skip_keys: Any,
-    arrays: bool,
-    keep_dtype: Any,
-) -> Any:
+def move_in_graph(move: Callable[..., Any], root: Any, target: Device, options: Options) -> Any:
     """Plain data becomes part of the graph. Anything else is moved outside it."""
-    if skip_keys or keep_dtype or not target.has_float64 or not _is_plain(root, 0):
-        options = dtype, non_blocking, skip_keys, arrays, keep_dtype
-        return torch.compiler.disable(move)(root, target, *options)
-    return _moved(root, target.torch_device, dtype, non_blocking and target.async_is_safe, [])
+    if options.skip_keys or options.keep_dtype or not target.has_float64 or not _is_plain(root, 0):
+        return torch.compiler.disable(move)(root, target, options)
+    non_blocking = options.non_blocking and target.async_is_safe
+    return _moved(root, target.torch_device, options.dtype, non_blocking, [])
 
 
 def _is_plain(thing: Any, depth: int) -> bool:
@@ -77,8 +69,8 @@ def _moved(
     non_blocking: bool,
     copies: list[tuple[Any, Any]],
 ) -> Any:
-    """As outside a graph: what is shared stays shared, and what holds no stray is not copied."""
-    if not _holds_a_stray(thing, device, dtype):
+    """As outside a graph: what is shared stays shared, and what need not move is not copied."""
+    if not _needs_a_copy(thing, device, dtype):
         return thing
     for source, copy in copies if type(thing) is not tuple else ():  # it cannot trace their `is`
         if type(source) is type(thing) and source is thing:
@@ -94,11 +86,11 @@ def _moved(
     return copy
 
 
-def _holds_a_stray(thing: Any, device: torch.device, dtype: torch.dtype | None) -> bool:
+def _needs_a_copy(thing: Any, device: torch.device, dtype: torch.dtype | None) -> bool:
     if isinstance(thing, Tensor):
         is_cast = dtype is not None and thing.is_floating_point() and thing.dtype != dtype
         return is_cast or thing.device != device
     if type(thing) not in (dict, list, tuple):
         return False
     parts = thing.values() if type(thing) is dict else thing
-    return any([_holds_a_stray(part, device, dtype) for part in parts])  # noqa: C419
+    return any([_needs_a_copy(part, device, dtype) for part in parts])  # noqa: C419

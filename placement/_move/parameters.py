@@ -1,12 +1,22 @@
-"""Gives a parameter other data while it stays the same object, and takes that back."""
+"""Gives a parameter other data while it stays the same object."""
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter, RNNBase
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from placement._errors import warn_once
+from placement._walk.identity import IdentityDict, Replacements
+from placement._walk.paths import Paths
+
+Entry = tuple[Any, str, Any]  # one of a module's tables, a name in it, and its value
 
 
 def give_data(tensor: Tensor, data: Tensor) -> bool:
@@ -30,16 +40,40 @@ def give_data(tensor: Tensor, data: Tensor) -> bool:
     return True
 
 
-def succeed(original: Tensor, replacement: Tensor) -> Tensor:
-    """Of a parameter and torch's replacement for it, make one fit to go on, and return it."""
-    if give_data(original, replacement.data):
-        original.grad = replacement.grad
-        return original
-    if type(replacement) is Parameter and issubclass(type(original), Parameter):
-        replacement.__class__ = type(original)  # type: ignore[assignment]
-    vars(replacement).update({**vars(original), **vars(replacement)})
-    _attach_hooks(original, replacement)
-    return replacement
+class Successors:
+    """Keeps trained tensors the same objects, and notes those for which torch won't allow it."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self.replaced: Replacements = IdentityDict()
+
+    def merge(self, original: Tensor, replacement: Tensor) -> Tensor:
+        """Of a parameter and a new one with its moved data, make one to go on, and return it."""
+        if original in self.replaced:
+            successor: Tensor = self.replaced[original]
+            return successor
+        if give_data(original, replacement.data):
+            original.grad = replacement.grad
+            return original
+        if type(replacement) is Parameter and issubclass(type(original), Parameter):
+            replacement.__class__ = type(original)  # type: ignore[assignment]
+        vars(replacement).update({**vars(original), **vars(replacement)})
+        _attach_hooks(original, replacement)
+        self.replaced[original] = replacement
+        warn_once(
+            "replaced",
+            f"{self._paths.of(original)} is in a live autograd graph or has weak references, so "
+            "torch had to replace it with a new parameter. Optimizers passed in this call were "
+            "relinked; any other is now stale. Drop the last loss and outputs before moving, or "
+            "pass the optimizer too: to_device((model, optimizer)).",
+        )
+        return replacement
+
+    def move_in_place(self, tensor: Tensor, data: Tensor, grad: Tensor | None) -> Tensor:
+        """Do what `_apply` does to a parameter, for a trained tensor that is not one."""
+        stand_in = Parameter(data.data, False) if isinstance(tensor, Parameter) else data
+        stand_in.requires_grad_(tensor.requires_grad).grad = grad
+        return self.merge(tensor, stand_in)
 
 
 def _attach_hooks(source: Tensor, tensor: Tensor) -> None:
@@ -48,36 +82,28 @@ def _attach_hooks(source: Tensor, tensor: Tensor) -> None:
             setattr(tensor, name, hooks)
 
 
-def relink(optimizer: Optimizer, replaced: dict[int, Tensor]) -> None:
-    for group in optimizer.param_groups:
-        group["params"][:] = [replaced.get(id(each), each) for each in group["params"]]
-    state = {replaced.get(id(key), key): value for key, value in optimizer.state.items()}
+def is_stale(optimizer: Optimizer, replaced: Replacements) -> bool:
+    return any(parameter in replaced for parameter in optimizer.state)
+
+
+def relink(optimizer: Optimizer, replaced: Replacements) -> None:
+    """Its state is keyed by parameter, and a rebuild replaces only values."""
+    state = {replaced.get(key, key): value for key, value in optimizer.state.items()}
     optimizer.state.clear()
     optimizer.state.update(state)
 
 
-class Saved:
-    """A tensor as it was. It keeps the old data alive, so that restoring needs no memory."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.data = tensor, tensor.data
-        self.grad = tensor.grad if tensor.is_leaf else None
-        # A subclass's own `to` may quantise it in place, and note that in its attributes.
-        self.attributes = None if type(tensor).to is Tensor.to else dict(vars(tensor))
-
-    def restore_data(self) -> None:
-        if _kind(self.tensor) != _kind(self.data) or self.attributes is not None:
-            give_data(self.tensor, self.data)
-        if self.attributes is not None:
-            vars(self.tensor).clear()
-            vars(self.tensor).update(self.attributes)
-
-    def restore_grad(self) -> None:
-        tensor, grad = self.tensor, self.grad
-        if tensor.is_leaf and tensor.grad is not grad:
-            is_parked = grad is not None and grad.device != tensor.device
-            tensor.grad = None if is_parked else grad
+def renew_rnn_weights(modules: Iterable[Module]) -> None:
+    """An RNN keeps its own list of its weights. torch's way to renew that would allocate."""
+    for rnn in modules:
+        if isinstance(rnn, RNNBase):
+            weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+            rnn._flat_weights = weights
+            # In no variable, where a traceback could keep them alive through a restore.
+            rnn._flat_weight_refs = [None if w is None else weakref.ref(w) for w in weights]
 
 
-def _kind(tensor: Tensor) -> object:
-    return tensor.device, tensor.dtype
+def skipped_buffers(modules: Iterable[Module], skip_keys: frozenset[Any]) -> list[Entry]:
+    """`_apply` knows no names, so it also replaces a skipped buffer that has a second name."""
+    tables = (module._buffers for module in modules) if skip_keys else ()
+    return [(table, *item) for table in tables for item in table.items() if item[0] in skip_keys]

@@ -1,13 +1,14 @@
-"""The last step of a move: copy whatever holds something new, and nothing else."""
+"""Copies whatever holds something new, and nothing else."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from placement._walk import access
 from placement._walk.access import ATTRIBUTE, ITEM, MANAGED
-from placement._walk.graph import Graph
+from placement._walk.graph import Graph, Note
+from placement._walk.identity import IdentityDict, Replacements, Things
 from placement._walk.type_info import TYPES
 
 _Change = tuple[int, Any, Any]  # how, key, the part that is replaced
@@ -24,46 +25,46 @@ class Edit(NamedTuple):
 
 
 def rebuild(
-    walk: Graph,
-    replacements: dict[int, Any],
-    notes: Sequence[tuple[Any, str, Any]] = (),
-    also: Sequence[int] = (),
-) -> tuple[dict[int, Any], list[Edit]]:
+    graph: Graph,
+    replacements: Replacements,
+    in_place: Things,
+    notes: Sequence[Note] = (),
+    also: Iterable[Any] = (),
+) -> tuple[Replacements, list[Edit]]:
     """Put `replacements` in, set the attributes in `notes`, and copy what is in `also` anyway.
 
-    Returns all that was replaced, by the id of the original, and the edits that are left to make.
+    Returns all that was replaced, and the edits that are left to make to what is `in_place`.
     """
-    new = dict(replacements)
+    # From here on all goes by the graph's own keys.
+    new, fixed = {id(old): thing for old, thing in replacements.items()}, in_place.ids
     # A note that was blank is no reason for a copy.
-    outdated = (id(h) for h, name, _ in notes if access.attributes(h)[name] is not None)
-    changes = _changes(walk, new, [*also, *outdated])
+    outdated = (h for h, name, _ in notes if access.attributes(h)[name] is not None)
+    changes = _changes(graph, new, fixed, list(map(id, (*also, *outdated))))
     # Copied before any is filled in, so that a cycle has something to point back to.
     for key in changes:
-        if key not in walk.in_place and not TYPES[type(walk.objects[key])].is_rebuilt:
-            new[key] = access.shallow_copy(walk.objects[key])
+        if key not in fixed and not TYPES[type(graph.objects[key])].is_rebuilt:
+            new[key] = access.shallow_copy(graph.objects[key])
 
     edits = []
 
     def write(key: int, how: int, name: Any, old: object) -> None:
-        if key in walk.in_place:
-            edits.append(Edit(walk.objects[key], how, name, old, new[id(old)]))
+        if key in fixed:
+            edits.append(Edit(graph.objects[key], how, name, old, new[id(old)]))
         else:
             access.write(new[key], how, name, old, new[id(old)])
 
     # A set hashes its members, so whatever can be written at once is, and sets come last.
     waiting: dict[int, list[_Change]] = {}
     for key, parts in changes.items():
-        is_set = TYPES[type(walk.objects[key])].container is set
-        at_once = (key in new or key in walk.in_place) and not is_set
+        is_set = TYPES[type(graph.objects[key])].container is set
+        at_once = (key in new or key in fixed) and not is_set
         for how, name, old in parts:
             if at_once and id(old) in new:
                 write(key, how, name, old)
             else:
                 waiting.setdefault(key, []).append((how, name, old))
     for key in _inner_first(changes) if waiting else ():
-        is_immutable = key not in walk.in_place and _make_if_immutable(
-            walk.objects[key], changes, new
-        )
+        is_immutable = key not in fixed and _make_if_immutable(graph.objects[key], changes, new)
         for how, name, old in waiting.get(key, ()):
             if id(old) not in new:
                 _make_if_immutable(old, changes, new)
@@ -72,25 +73,24 @@ def rebuild(
     for holder, name, value in notes:
         if id(holder) in new:
             access.write(new[id(holder)], ATTRIBUTE, name, None, value)
-    return new, edits
+    made = IdentityDict((graph.objects[key], new[key]) for key in changes if key in new)
+    return replacements | made, edits
 
 
 def _changes(
-    walk: Graph, replacements: dict[int, Any], also: list[int]
+    graph: Graph, replacements: dict[int, Any], fixed: Container[int], also: list[int]
 ) -> dict[int, list[_Change]]:
     """For each holder that leads to something new, which of its parts are replaced."""
     changes: dict[int, list[_Change]] = {key: [] for key in also}
-    replaced = [
-        key for key in (*replacements, *changes) if key in walk.links and key not in walk.in_place
-    ]
+    replaced = [key for key in (*replacements, *changes) if key in graph.links and key not in fixed]
     for key in replaced:
-        part = walk.objects[key]
-        for holder, how, name in walk.links[key]:
+        part = graph.objects[key]
+        for holder, how, name in graph.links[key]:
             if how == MANAGED or id(holder) in replacements:
                 continue
             if id(holder) not in changes:
                 changes[id(holder)] = []
-                if id(holder) not in walk.in_place:
+                if id(holder) not in fixed:
                     replaced.append(id(holder))
             changes[id(holder)].append((how, name, part))
     return changes

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from placement._move import as_key_set, check_dtype
+from placement._move.options import as_key_set, check_dtype
 from placement._place.classes import Init, place_class
 from placement._place.construction import construct
 from placement._place.parts import Options

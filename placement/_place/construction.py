@@ -13,10 +13,11 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from placement._move import check_dtype
+from placement._move.options import check_dtype
 from placement._place.parts import Construction, Options, move_alone, move_whole
 from placement._select.chooser import global_chooser
 from placement._walk import marks
+from placement._walk.identity import IdentitySet
 
 
 class _Open(threading.local):
@@ -46,7 +47,9 @@ def construct(
     stack = _open.stack
     construction = Construction(options, stack[-1][0] if stack else None)
     construction.in_place = instance is not None
-    construction.borrowed = set(map(id, (*args, *kwargs.values())))
+    construction.borrowed = IdentitySet(
+        a for a in (*args, *kwargs.values()) if issubclass(type(a), torch.Tensor)
+    )
     if (explicit := _device_argument(function, args, kwargs)) is not None:
         construction.stands_aside = True
         construction.options = construction.options._replace(device_id=explicit)

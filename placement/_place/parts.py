@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from placement._errors import warn_once
-from placement._move.pipeline import Move, Scope
+from placement._move.options import Options as MoveOptions
+from placement._move.pipeline import Moved, run_phases
+from placement._move.request import Request
 from placement._move.rollback.transaction import Transaction, transact
 from placement._render import printable
 from placement._select.chooser import global_chooser
+from placement._walk.identity import NOTHING, IdentitySet
 from placement._walk.marks import OPTIONS
 from placement._walk.type_info import MODULE, TYPES
-from placement._walk.walk import Ownership, Walk
+from placement._walk.walk import Ownership, walk
 
 
 class Options(NamedTuple):
@@ -32,7 +34,7 @@ class Construction:
         self.has_id = own.device_id is not None
         self.differs_from_whole = bool(self.has_id or own.dtype or own.skip_keys or own.keep_dtype)
         self.in_place = self.stands_aside = False
-        self.borrowed: Collection[int] = ()
+        self.borrowed = NOTHING
         if outer:
             around = outer.options
             self.options = Options(
@@ -48,23 +50,28 @@ _Part = tuple[Construction, Any]
 
 
 def move_alone(construction: Construction, built: Any, cast_only: bool = False) -> Any:
-    return transact(partial(_move, [(construction, built)], (), cast_only=cast_only))[0]
+    parts = [(construction, built)]
+    request = _request(parts).as_a_cast() if cast_only else _request(parts)
+    return transact(partial(_move, parts, request)).roots[0]
 
 
 def move_whole(whole: Construction, built: Any, parts: list[_Part]) -> Any:
     def work(transaction: Transaction) -> Any:
-        apart = _parts_to_move_apart(whole, built, parts)
+        separately = _parts_to_move_separately(whole, built, parts)
         # A part may point back at the whole, or at another part.
-        separate = {id(built), *(id(thing) for _, thing in apart)}
-        settled: set[int] = set()
-        for group in _by_options(apart):
+        everyone = IdentitySet([built, *(thing for _, thing in separately)])
+        placed, keeps_dtype = NOTHING, NOTHING
+        for group in _by_options(separately):
             things = [thing for _, thing in group]
-            others = separate - set(map(id, things))
+            others = everyone - things
             if not group[0][0].stands_aside:
-                _move(group, settled | others, transaction)
-            contents = Walk(*things, built=_ownership(group), leave=others)
-            settled.update(contents.objects, contents.leaves)
-        return built if whole.stands_aside else _move([(whole, built)], settled, transaction)[0]
+                request = _request(group)._replace(leave=placed | others)
+                keeps_dtype |= _move(group, request, transaction).keeps_dtype
+            placed |= walk(*things, built=_ownership(group), leave=others).everything()
+        if whole.stands_aside:
+            return built
+        request = _request([(whole, built)])._replace(leave=placed, keeps_dtype=keeps_dtype)
+        return _move([(whole, built)], request, transaction).roots[0]
 
     return transact(work)
 
@@ -80,20 +87,21 @@ def _by_options(parts: list[_Part]) -> list[list[_Part]]:
 
 
 def _ownership(parts: list[_Part]) -> Ownership:
-    in_place = {id(thing) for part, thing in parts if part.in_place}
-    return Ownership(in_place, {key for part, _ in parts for key in part.borrowed})
+    in_place = IdentitySet(thing for part, thing in parts if part.in_place)
+    return Ownership(in_place, IdentitySet(given for part, _ in parts for given in part.borrowed))
 
 
-def _move(
-    parts: list[_Part], leave: Collection[int], transaction: Transaction, cast_only: bool = False
-) -> list[Any]:
+def _request(parts: list[_Part]) -> Request:
     device_id, dtype, _, skip_keys, keep_dtype = parts[0][0].options
-    copier = transaction.copier(global_chooser.destination(device_id), dtype, cast_only=cast_only)
-    scope = Scope(skip_keys, keep_dtype, built=_ownership(parts), leave=leave)
-    copies = len(copier.copies)
-    moved = Move([thing for _, thing in parts], copier, scope, transaction).run()
-    for part, thing in parts if len(copier.copies) > copies else ():
-        if part.in_place and id(thing) not in leave:
+    options = MoveOptions(dtype, skip_keys=skip_keys, keep_dtype=keep_dtype)
+    request = Request.to(global_chooser.destination(device_id), [t for _, t in parts], options)
+    return request._replace(built=_ownership(parts))
+
+
+def _move(parts: list[_Part], request: Request, transaction: Transaction) -> Moved:
+    moved = run_phases(request, transaction)
+    for part, thing in parts if moved.plan.steps else ():
+        if part.in_place and thing not in request.leave:
             _warn_if_it_has_its_own_to(thing)
     return moved
 
@@ -110,26 +118,25 @@ def _warn_if_it_has_its_own_to(thing: object) -> None:
         )
 
 
-def _parts_to_move_apart(whole: Construction, built: Any, parts: list[_Part]) -> list[_Part]:
+def _parts_to_move_separately(whole: Construction, built: Any, parts: list[_Part]) -> list[_Part]:
     """Those with options of their own, and those that the whole's move would not reach."""
     if whole.stands_aside:
         return parts
     ownership = _ownership([(whole, built)])
-    walk = Walk(built, skip_keys=whole.options.skip_keys, built=ownership)
+    graph = walk(built, skip_keys=whole.options.skip_keys, built=ownership)
     # A part may also have been handed in, or deep-copied. Its class still has its options.
-    known = {id(built), *(id(thing) for _, thing in parts)}
+    known = IdentitySet([built, *(thing for _, thing in parts)])
     found = [
         (Construction(getattr(type(module), OPTIONS), whole), module)
-        for module in reversed(walk.modules)
-        if id(module) not in known and hasattr(type(module), OPTIONS)
+        for module in reversed(graph.modules)
+        if module not in known and hasattr(type(module), OPTIONS)
     ]
-    reached = set(map(id, walk.modules))
-    everything = Walk(built, built=ownership) if parts else walk
-    skipped = everything.objects.keys() - walk.objects.keys()
+    reached = IdentitySet(graph.modules)
+    unskipped = walk(built, built=ownership) if parts else graph
 
-    def moves_apart(part: Construction, thing: object) -> bool:
-        if id(thing) in skipped:
+    def moves_separately(part: Construction, thing: object) -> bool:
+        if thing in unskipped and thing not in graph:
             return part.has_id
-        return part.differs_from_whole or id(thing) not in reached
+        return part.differs_from_whole or thing not in reached
 
-    return [(part, thing) for part, thing in (*found, *parts) if moves_apart(part, thing)]
+    return [(part, thing) for part, thing in (*found, *parts) if moves_separately(part, thing)]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from placement._device import Device
-from placement._move import Trail, as_key_set, check_dtype, move
+from placement._move import move
+from placement._move.options import Options, checked_options
+from placement._move.touched import TouchedTensors
 from placement._render import quoted
 from placement._select.chooser import global_chooser
 from placement._select.ids import UNSET, DeviceId, either
@@ -43,19 +44,15 @@ def prefetch(
         raise TypeError(f"prefetch takes a loader or another iterable, not {quoted(batches)}.")
     device_id = either(device_id, device)
     target = global_chooser.device(device_id)
-    if dtype is not None:
-        check_dtype(dtype, target)
-    keys = as_key_set(skip_keys) or ()
-    uncast = as_key_set(keep_dtype, "keep_dtype") or ()
-    mover = partial(move, dtype=dtype, skip_keys=keys, arrays=arrays, keep_dtype=uncast)
-    return _Prefetcher(batches, device_id, target, depth, mover)
+    options = checked_options(target, dtype, False, skip_keys, keep_dtype, arrays)
+    return _Prefetcher(batches, device_id, target, depth, options)
 
 
 class _InFlight(NamedTuple):
     batch: Any
     source: Any  # kept, since it may be device memory that the side stream is still reading
     arrived: Any  # an event
-    trail: Trail
+    touched: TouchedTensors
 
 
 class _Prefetcher(Generic[_Batch]):
@@ -65,10 +62,10 @@ class _Prefetcher(Generic[_Batch]):
         device_id: DeviceId,
         target: Device,
         depth: int,
-        mover: Callable[..., _Batch],
+        options: Options,
     ) -> None:
         self._batches, self._target, self._depth = batches, target, depth
-        self._device_id, self._move = device_id, mover
+        self._device_id, self._options = device_id, options
         # One for all epochs, because the allocator caches memory by stream.
         self._side_stream: Any = None
 
@@ -101,7 +98,7 @@ class _Prefetcher(Generic[_Batch]):
 
     def _one_by_one(self, source: Iterator[_Batch]) -> Iterator[_Batch]:
         for batch in source:
-            yield self._move(batch, self._target)
+            yield move(batch, self._target, self._options)
             self._target.backend.mark_step()
 
     def _ahead(self, source: Iterator[_Batch]) -> Iterator[_Batch]:
@@ -136,20 +133,22 @@ class _Prefetcher(Generic[_Batch]):
                 queue.clear()
 
     def _start(self, source: _Batch) -> _InFlight:
-        streams, side, trail = self._target.streams, self._side_stream, Trail()
+        streams, side, touched = self._target.streams, self._side_stream, TouchedTensors()
         with self._target.as_current():
             # The loader itself may have queued work on the consumer's stream.
             side.wait_stream(self._target.current_stream())
             with streams.stream(side):
-                batch = self._move(source, self._target, non_blocking=True, trail=trail)
+                batch = move(
+                    source, self._target, self._options._replace(non_blocking=True), touched
+                )
             arrived = streams.Event()
             arrived.record(side)
-        return _InFlight(batch, source, arrived, trail)
+        return _InFlight(batch, source, arrived, touched)
 
     def _let_loader_reuse_memory(self, last: _InFlight) -> None:
         """A driver reads pinned memory late, and the loader's next batch may overwrite it."""
         if not last.arrived.query() and any(
-            tensor.is_cpu and tensor.is_pinned() for tensor in _dense(last.trail.sources)
+            tensor.is_cpu and tensor.is_pinned() for tensor in _dense(last.touched.sources)
         ):
             last.arrived.synchronize()
 
@@ -158,7 +157,7 @@ class _Prefetcher(Generic[_Batch]):
         with self._target.as_current():
             consumer = self._target.current_stream()
             consumer.wait_event(flight.arrived)
-            for tensor in _dense(flight.trail.results):
+            for tensor in _dense(flight.touched.results):
                 if tensor.device == device:
                     # Or the allocator may hand it to the side stream while the step reads it.
                     tensor.record_stream(consumer)

@@ -1,15 +1,16 @@
-"""What a walk found, and what holds what. Every table is keyed by `id`, in order of discovery."""
+"""What a walk found, and what holds what."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from placement._walk.access import MANAGED
+from placement._walk.identity import IdentitySet, Things
 from placement._walk.leaf import Leaf, Role
 from placement._walk.type_info import MODULE, TYPES
 
@@ -17,91 +18,127 @@ Link = tuple[Any, int, Any]  # holder (None for a root), how, key
 Passable = Callable[[Any], bool]
 
 
+class Note(NamedTuple):
+    """An attribute in which an object says what its device or dtype is."""
+
+    holder: Any
+    name: str
+    value: Any
+
+
 class Graph:
+    """Only the walk writes to it. Everything is in order of discovery.
+
+    The first three tables are filled in the walk's hot loop, so they are keyed by bare ids. That
+    is safe because `objects` and `leaves` hold each object alive.
+    """
+
     def __init__(self, roots: tuple[Any, ...]) -> None:
         self.roots = roots
         self.objects: dict[int, Any] = {}
         self.links: dict[int, list[Link]] = {}
         self.leaves: dict[int, Leaf] = {}
-        self.in_place: set[int] = set()  # to be changed, not copied
+        self.in_place: Things = IdentitySet()  # to be changed, not copied
         self.arrays: list[Any] = []
-        self.self_movers: list[Any] = []
-        self.notes: list[tuple[Any, str, Any]] = []  # attributes that name a device or dtype
+        self.with_own_to: list[Any] = []  # not entered, since that method moves them
+        self.notes: list[Note] = []
         self.modules: list[Module] = []
-        self.unregistered: set[int] = set()  # modules in another's plain attributes
+        self.unregistered: IdentitySet[Module] = IdentitySet()  # in another's plain attributes
         self.optimizers: list[Optimizer] = []
-        self.referenced: list[Module | Optimizer] = []  # merely referred to
+        self.referenced: list[Module | Optimizer] = []  # by a plain object, so not entered
 
-    def data(self) -> dict[int, Tensor]:
+    def __contains__(self, thing: object) -> bool:
+        return id(thing) in self.links or id(thing) in self.leaves
+
+    def everything(self) -> Things:
+        return IdentitySet([*self.objects.values(), *self.tensors()])
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf.tensor for leaf in self.leaves.values()]
+
+    def leaf_of(self, thing: object) -> Leaf | None:
+        return self.leaves.get(id(thing))
+
+    def links_to(self, thing: object) -> list[Link]:
+        """None for a tensor that is only in a module's own tables."""
+        return self.links.get(id(thing), [])
+
+    def data(self) -> list[Tensor]:
         """The tensors in items and attributes, as opposed to those only in torch's own tables."""
-        return {
-            key: found.tensor
-            for key, found in self.leaves.items()
-            if key in self.links and found.role is not Role.OPTIMIZED
-        }
+        return [
+            leaf.tensor
+            for key, leaf in self.leaves.items()
+            if key in self.links and leaf.role is not Role.OPTIMIZED
+        ]
 
     def gradients(self) -> dict[int, Leaf]:
         """Those that move with their tensors. Each one's holder is that tensor."""
         owners = (Role.WEIGHT, Role.TRAINED, Role.OPTIMIZED)
         return {
-            id(grad): Leaf(grad, found.role, found.tensor, "grad")
-            for found in self.leaves.values()
-            if (found.role in owners or found.is_registered) and found.tensor.is_leaf
-            if (grad := found.tensor.grad) is not None
+            id(grad): Leaf(grad, leaf.role, leaf.tensor, "grad")
+            for leaf in self.leaves.values()
+            if (leaf.role in owners or leaf.is_registered) and leaf.tensor.is_leaf
+            if (grad := leaf.tensor.grad) is not None
         }
 
-    def templates(self) -> set[int]:
+    def reached_by_torch(self) -> Things:
+        """The modules that `Module.to` comes to: the outermost, and those registered in them."""
+        if not self.unregistered:
+            return IdentitySet(self.modules)
+        return self.below((m for m in self.modules if self.owner_of(m) is None), by=(MANAGED,))
+
+    def templates(self) -> IdentitySet[Tensor]:
         """The tensors on `meta` that a module holds but `Module.to` would never come to."""
         candidates = self.leaves.keys() if self.unregistered else self.leaves.keys() & self.links
-        on_meta = [(key, self.leaves[key]) for key in candidates if self.leaves[key].tensor.is_meta]
+        on_meta = [self.leaves[key] for key in candidates if self.leaves[key].tensor.is_meta]
         if not (on_meta and self.modules):
-            return set()
-        held = self.below(map(id, self.modules))
-        passed = [id(m) for m in self.modules if self.owner_of(m) is None]
-        registered = self.below(passed, by=(MANAGED,))
-        return {
-            key
-            for key, found in on_meta
-            if (id(found.holder) not in registered if found.is_registered else key in held)
-        }
+            return IdentitySet()
+        held, reached = self.below(self.modules), self.reached_by_torch()
+        return IdentitySet(
+            leaf.tensor
+            for leaf in on_meta
+            if (leaf.holder not in reached if leaf.is_registered else leaf.tensor in held)
+        )
+
+    def path_to(self, thing: object) -> Iterator[Any]:
+        """The holders on the first way that was found from a root to `thing`, the nearest first."""
+        while (thing := self.links[id(thing)][0][0]) is not None:
+            yield thing
 
     def owners_of(self, thing: object) -> Iterator[Module]:
-        """The modules on the way from a root to `thing`, the nearest first."""
-        while (thing := self.links[id(thing)][0][0]) is not None:
-            if TYPES[type(thing)].kind == MODULE:
-                yield thing
+        return (holder for holder in self.path_to(thing) if TYPES[type(holder)].kind == MODULE)
 
     def owner_of(self, thing: object) -> Module | None:
         return next(self.owners_of(thing), None)
 
-    def above(self, keys: Iterable[int], through: Passable = lambda _: True) -> set[int]:
-        """`keys`, and whatever holds them by way of holders that are `through`."""
-        reached = list(keys)
-        seen = set(reached)
-        for key in reached:
-            holders = [link[0] for link in self.links.get(key, ())]
-            if key in self.leaves and self.leaves[key].is_registered:
-                holders.append(self.leaves[key].holder)
+    def above(self, things: Iterable[Any], through: Passable = lambda _: True) -> Things:
+        """`things`, and whatever holds them by way of holders that are `through`."""
+        reached = list(things)
+        seen = IdentitySet(reached)
+        for thing in reached:
+            holders = [link[0] for link in self.links_to(thing)]
+            if (leaf := self.leaf_of(thing)) and leaf.is_registered:
+                holders.append(leaf.holder)
             for holder in holders:
-                if holder is not None and id(holder) not in seen and through(holder):
-                    seen.add(id(holder))
-                    reached.append(id(holder))
+                if holder is not None and holder not in seen and through(holder):
+                    seen.add(holder)
+                    reached.append(holder)
         return seen
 
     def below(
-        self, keys: Iterable[int], through: Passable = lambda _: True, by: Collection[int] = ()
-    ) -> set[int]:
-        """`keys`, and whatever they hold that is `through`; with `by`, held only in those ways."""
-        parts: dict[int, list[int]] = {}
-        for key, links in self.links.items():
+        self, things: Iterable[Any], through: Passable = lambda _: True, by: Collection[int] = ()
+    ) -> Things:
+        """`things`, and whatever they hold that is `through`; with `by`, only in those ways."""
+        reached = list(things)
+        seen = IdentitySet(reached)
+        parts: dict[int, list[Any]] = {}
+        for key, links in self.links.items() if reached else ():
             for holder, how, _ in links:
                 if not by or how in by:
-                    parts.setdefault(id(holder), []).append(key)
-        reached = list(keys)
-        seen = set(reached)
-        for key in reached:
-            for part in parts.get(key, ()):
-                if part not in seen and through(self.objects[part]):
+                    parts.setdefault(id(holder), []).append(self.objects[key])
+        for thing in reached:
+            for part in parts.get(id(thing), ()):
+                if part not in seen and through(part):
                     seen.add(part)
                     reached.append(part)
         return seen
@@ -113,14 +150,19 @@ def registered_in(module: Module) -> list[tuple[str, Tensor]]:
     return [(name, tensor) for name, tensor in tables if tensor is not None]
 
 
-def descendants(modules: Iterable[Module], seen: set[int]) -> list[Module]:
+def children_of(modules: Iterable[Module]) -> list[Module]:
+    return [child for module in modules for child in module._modules.values() if child is not None]
+
+
+def descendants(modules: Iterable[Module], seen: Things | None = None) -> list[Module]:
     """`modules` and all that is registered in them, less those in `seen`, which gains the rest."""
+    seen = IdentitySet() if seen is None else seen
     found, waiting = [], list(modules)
     for module in waiting:
-        if id(module) not in seen:
-            seen.add(id(module))
+        if module not in seen:
+            seen.add(module)
             found.append(module)
-            waiting += (child for child in module._modules.values() if child is not None)
+            waiting += children_of([module])
     return found
 
 
@@ -128,18 +170,19 @@ class Containment:
     """Answers which modules contain a given one, in time that sharing does not multiply."""
 
     def __init__(self) -> None:
-        self._parents: dict[int, list[int]] = {}
-        self._seen: set[int] = set()
+        self._parents: dict[int, list[Module]] = {}
+        self._seen: Things = IdentitySet()
 
     def learn(self, modules: Iterable[Module]) -> None:
         for module in descendants(modules, self._seen):
-            for child in module._modules.values():
-                self._parents.setdefault(id(child), []).append(id(module))
+            for child in children_of([module]):
+                self._parents.setdefault(id(child), []).append(module)
 
-    def around(self, modules: Iterable[Module]) -> set[int]:
-        reached = list(map(id, modules))
-        seen = set(reached)
-        for key in reached:
-            reached += (parent for parent in self._parents.get(key, ()) if parent not in seen)
-            seen.update(self._parents.get(key, ()))
+    def around(self, modules: Iterable[Module]) -> Things:
+        reached = list(modules)
+        seen = IdentitySet(reached)
+        for module in reached:
+            parents = [each for each in self._parents.get(id(module), ()) if each not in seen]
+            seen.update(parents)
+            reached += parents
         return seen

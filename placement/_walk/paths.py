@@ -24,12 +24,9 @@ def _usual_name(root: object) -> str:
 
 
 class Paths:
-    def __init__(self, walk: Graph, name_root: Callable[[Any], str] | None = None) -> None:
-        self._walks, self._name_root = [walk], name_root or _usual_name
-
-    def include(self, walk: Graph) -> None:
-        """Add a walk whose roots are in an earlier one."""
-        self._walks.append(walk)
+    def __init__(self, *graphs: Graph, name_root: Callable[[Any], str] | None = None) -> None:
+        """The roots of each later graph are in an earlier one."""
+        self._graphs, self._name_root = graphs, name_root or _usual_name
 
     def of(self, thing: object) -> str:
         """The path for a message, with any control codes in it spelled out."""
@@ -40,26 +37,26 @@ class Paths:
         while (link := self._link(thing)) and link[0] is not None:
             thing, how, key = link
             steps.append(self._item(thing, key) if how == ITEM else f".{key}")
-        root = thing if link else self._walks[0].roots[0]
+        root = thing if link else self._graphs[0].roots[0]
         return self._name_root(root) + "".join(reversed(steps))
 
     def _link(self, thing: object) -> Link | None:
-        for walk in self._walks:
-            found = walk.leaves.get(id(thing))
-            if found and found.is_registered:
-                return found.holder, ATTRIBUTE, found.name
-            if id(thing) in walk.links:
-                return walk.links[id(thing)][0]
+        for graph in self._graphs:
+            leaf = graph.leaf_of(thing)
+            if leaf and leaf.is_registered:
+                return leaf.holder, ATTRIBUTE, leaf.name
+            if id(thing) in graph.links:
+                return graph.links[id(thing)][0]
         gradient = self._gradients.get(id(thing))
         return (gradient.holder, ATTRIBUTE, gradient.name) if gradient else None
 
     @cached_property
     def _gradients(self) -> dict[int, Leaf]:
-        return self._walks[0].gradients()
+        return self._graphs[0].gradients()
 
     @cached_property
     def _parameter_numbers(self) -> dict[int, int]:
-        groups = (g for optimizer in self._walks[0].optimizers for g in optimizer.param_groups)
+        groups = (g for optimizer in self._graphs[0].optimizers for g in optimizer.param_groups)
         keys = dict.fromkeys(id(parameter) for group in groups for parameter in group["params"])
         return {key: number for number, key in enumerate(keys)}
 
@@ -71,7 +68,7 @@ class Paths:
         if not isinstance(key, Tensor):
             return f"[{quoted(key)}]"
         # An optimizer's state is keyed by parameter.
-        if (found := self._walks[0].leaves.get(id(key))) and found.is_registered:
+        if (leaf := self._graphs[0].leaf_of(key)) and leaf.is_registered:
             return f"[{self.verbatim(key)}]"
         number = self._parameter_numbers.get(id(key))
         return "[<tensor>]" if number is None else f"[<parameter {number}>]"

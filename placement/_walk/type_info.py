@@ -144,6 +144,13 @@ TYPES = _Types()
 ATOMS = frozenset({int, float, str, bool, bytes, complex, type(None)})
 
 
+def own_to_of(thing: Any) -> own_to.OwnTo | None:
+    """Wrappers such as accelerate's set a module's `to` on the instance."""
+    if isinstance(thing, torch.nn.Module) and callable(method := vars(thing).get("to")):
+        return own_to.describe(method, is_bound=True)
+    return TYPES[type(thing)].own_to
+
+
 def _defines(cls: type, name: str) -> bool:
     # Not hasattr, which would ask the metaclass too.
     return any(name in vars(base) for base in cls.__mro__)

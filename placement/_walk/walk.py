@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from placement._torch import DeviceClass
 from placement._walk import access, type_info
 from placement._walk.access import ATTRIBUTE, ITEM, MANAGED, SLOT
-from placement._walk.graph import Containment, Graph
+from placement._walk.graph import Containment, Graph, Note
+from placement._walk.identity import NOTHING, Things
 from placement._walk.leaf import (
     Leaf,
     Role,
@@ -56,8 +57,8 @@ class Reach(Enum):
 class Ownership(NamedTuple):
     """Says that the roots were just built, and so own their attributes as a record would."""
 
-    in_place: Collection[int] = ()  # the ids of those that are to be changed, not copied
-    borrowed: Collection[int] = ()  # the ids of their constructors' arguments
+    in_place: Things = NOTHING  # those that are to be changed, not copied
+    borrowed: Things = NOTHING  # the tensors that their constructors were given
 
 
 class _Deferred(NamedTuple):
@@ -68,42 +69,52 @@ class _Deferred(NamedTuple):
     depth: int
 
 
-class Walk(Graph):
-    """All that is inside `roots`, but for what is under `skip_keys` or has its id in `leave`.
+def walk(
+    *roots: object,
+    skip_keys: Collection[Any] = (),
+    leave: Things = NOTHING,
+    closed: Things = NOTHING,
+    built: Ownership | None = None,
+    enters: Callable[[Any], bool] = lambda _: True,
+    reach: Reach = Reach.MOVED,
+) -> Graph:
+    """All that is inside `roots`, but for what is under `skip_keys` or in `leave`.
 
-    A module, or an object with a `to` of its own, is entered only where `enters` says so, and is
-    otherwise listed as a self-mover. The plain attributes of `closed` modules are passed over.
+    A module, or an object with a `to` of its own, is entered only where `enters` says so. The
+    plain attributes of `closed` modules are passed over.
     """
+    return _Walker(Graph(roots), skip_keys, leave, closed, built, enters, reach).run()
 
+
+class _Walker:
     def __init__(
         self,
-        *roots: object,
-        skip_keys: Collection[Any] = (),
-        leave: Collection[int] = (),
-        closed: Collection[int] = (),
-        built: Ownership | None = None,
-        enters: Callable[[Any], bool] = lambda _: True,
-        reach: Reach = Reach.MOVED,
+        graph: Graph,
+        skip_keys: Collection[Any],
+        leave: Things,
+        closed: Things,
+        built: Ownership | None,
+        enters: Callable[[Any], bool],
+        reach: Reach,
     ) -> None:
-        super().__init__(roots)
-        self.skip_keys, self._leave, self._closed = skip_keys, leave, closed
+        self._graph = graph
+        self._skip_keys, self._leave, self._closed = skip_keys, leave.ids, closed.ids
         self._built, self._enters, self._reach = built, enters, reach
         self._sees_more = reach is not Reach.MOVED
         self._queues: list[deque[tuple[Any, TypeInfo, int]]] = [deque() for _ in range(5)]
-        self._strangers: list[_Deferred] = []  # modules in a module's plain attributes
+        self._unregistered: list[_Deferred] = []  # modules in a module's plain attributes
         self._helpers: list[_Deferred] = []
         self._back_references: list[Any] = []
-        self._run()
 
-    def _run(self) -> None:
+    def run(self) -> Graph:
         # Breadth first and without recursion, so that depth cannot overflow the stack.
-        for root in self.roots:
+        for root in self._graph.roots:
             self._meet_root(root)
         self._drain(_PASSED, _IN_MODULE, _IN_OPTIMIZER)
-        if self._strangers:
+        if self._unregistered:
             containment = Containment()
-            while self._strangers:
-                self._admit_strangers(containment)
+            while self._unregistered:
+                self._admit_unregistered(containment)
                 self._drain(_IN_MODULE, _IN_OPTIMIZER)
         self._drain(_REFERRED_TO)
         self._mark_what_is_owned()
@@ -113,19 +124,23 @@ class Walk(Graph):
         self._drain(_OUT_OF_REACH)
         for reference in self._back_references:
             key = id(access.referent(reference))
-            if key in self.links and key not in self.leaves:
-                self.links[key].append((reference, ITEM, None))
+            if key in self._graph.links and key not in self._graph.leaves:
+                self._graph.links[key].append((reference, ITEM, None))
+        return self._graph
 
     def _meet_root(self, root: object) -> None:
         info = TYPES[type(root)]
-        in_place = self._built is not None and id(root) in self._built.in_place
+        in_place = self._built is not None and root in self._built.in_place
         # Only what is changed in place can be entered whatever it is, since it needs no copy.
         is_data = info.kind not in (TENSOR, type_info.ARRAY, MODULE, OPTIMIZER)
         is_owner = in_place or (info.kind == OBJECT and self._can_enter(root, info))
         if self._built and is_data and is_owner and id(root) not in self._leave:
-            self.objects[id(root)], self.links[id(root)] = root, [(None, MANAGED, None)]
+            self._graph.objects[id(root)], self._graph.links[id(root)] = (
+                root,
+                [(None, MANAGED, None)],
+            )
             self._queues[_PASSED].append((root, info, 1))
-            self.in_place.update([id(root)] if in_place else ())
+            self._graph.in_place.update([root] if in_place else ())
         else:
             context = _OUT_OF_REACH if self._reach is Reach.EXPOSED else _PASSED
             self._meet(None, MANAGED, [(None, root)], context, 0)
@@ -138,10 +153,10 @@ class Walk(Graph):
                 if depth > type_info.MAX_DEPTH:
                     if context == _OUT_OF_REACH:
                         continue
+                    root = type(self._graph.roots[0]).__name__
                     raise ValueError(
-                        f"This {type(self.roots[0]).__name__} is nested more than {depth - 1} "
-                        "levels deep, which is the limit. Flatten it, or name the deep part in "
-                        "skip_keys=."
+                        f"This {root} is nested more than {depth - 1} levels deep, which is the "
+                        "limit. Flatten it, or name the deep part in skip_keys=."
                     )
                 if info.kind == MODULE:
                     self._enter_module(holder, context, depth)
@@ -150,43 +165,43 @@ class Walk(Graph):
                 else:
                     self._enter_data(holder, info, context, depth)
 
-    def _admit_strangers(self, containment: Containment) -> None:
+    def _admit_unregistered(self, containment: Containment) -> None:
         """A module's unregistered modules go with it, but never one that contains it."""
-        strangers, self._strangers = self._strangers, []
-        containment.learn(stranger.part for stranger in strangers)
-        around: dict[int, set[int]] = {}
-        for stranger in strangers:
-            holder, how, key, module, depth = stranger
+        waiting, self._unregistered = self._unregistered, []
+        containment.learn(deferred.part for deferred in waiting)
+        around: dict[int, Things] = {}
+        for deferred in waiting:
+            holder, how, key, module, depth = deferred
             if id(holder) not in around:
-                around[id(holder)] = containment.around([holder, *self.owners_of(holder)])
-            if id(module) not in self.links:
-                if id(module) in around[id(holder)]:
-                    self._helpers.append(stranger)
+                around[id(holder)] = containment.around([holder, *self._graph.owners_of(holder)])
+            if id(module) not in self._graph.links:
+                if module in around[id(holder)]:
+                    self._helpers.append(deferred)
                     continue
-                self.unregistered.add(id(module))
+                self._graph.unregistered.add(module)
             self._meet(holder, how, [(key, module)], _PASSED, depth)
 
     def _mark_what_is_owned(self) -> None:
-        if not (self.modules or self._built):
+        if not (self._graph.modules or self._built):
             return
-        data = [leaf for leaf in self.leaves.values() if leaf.role is _DATA]
-        held = self.below(map(id, self.modules)) if data and self.modules else ()
+        data = [leaf for leaf in self._graph.leaves.values() if leaf.role is _DATA]
+        held = self._graph.below(self._graph.modules if data else ())
         for leaf in data:
-            key = id(leaf.tensor)
-            is_new = self._built and key not in self._built.borrowed
-            if (key in held or is_new) and is_trainable(leaf.tensor):
+            tensor = leaf.tensor
+            is_new = self._built and tensor not in self._built.borrowed
+            if (tensor in held or is_new) and is_trainable(tensor):
                 leaf.role = Role.TRAINED
-            elif key in held:
+            elif tensor in held:
                 leaf.role = Role.ATTRIBUTE
 
     def _note(self, leaf: Leaf, context: int) -> None:
         if context == _OUT_OF_REACH:
             leaf.role = Role.LEFT
-        if (known := self.leaves.setdefault(id(leaf.tensor), leaf)) is not leaf:
+        if (known := self._graph.leaves.setdefault(id(leaf.tensor), leaf)) is not leaf:
             known.meet_again(leaf)
 
     def _meet(self, holder: Any, how: int, parts: _Parts, context: int, depth: int) -> None:
-        links, leave = self.links, self._leave
+        links, leave = self._graph.links, self._leave
         is_owned = context in (_IN_MODULE, _IN_OPTIMIZER)
         # What is out of reach may belong to another thread, so it is read in one go.
         for key, part in list(parts) if context == _OUT_OF_REACH else parts:
@@ -207,14 +222,14 @@ class Walk(Graph):
             if part_id in links:
                 links[part_id].append((holder, how, key))
             elif is_owned and kind == MODULE and how != MANAGED:
-                self._strangers.append(_Deferred(holder, how, key, part, depth))
+                self._unregistered.append(_Deferred(holder, how, key, part, depth))
             else:
                 links[part_id] = [(holder, how, key)]
-                self.objects[part_id] = part
+                self._graph.objects[part_id] = part
                 if kind != TENSOR:
                     self._sort(part, info, context, depth)
             # An optimizer lists its parameters, but that does not make them its data.
-            if kind == TENSOR and not (context == _IN_OPTIMIZER and part_id in self.leaves):
+            if kind == TENSOR and not (context == _IN_OPTIMIZER and part_id in self._graph.leaves):
                 self._note(Leaf(part, _DATA), context)
 
     def _can_enter(self, part: Any, info: TypeInfo) -> bool:
@@ -225,24 +240,24 @@ class Walk(Graph):
     def _sort(self, part: Any, info: TypeInfo, context: int, depth: int) -> None:
         kind = info.kind
         if kind == type_info.ARRAY:
-            self.arrays.append(part)
+            self._graph.arrays.append(part)
         elif kind == type_info.BACK_REFERENCE:
             self._back_references.append(part)
         elif kind in (MODULE, OPTIMIZER) and context == _REFERRED_TO:
-            self.referenced.append(part)
+            self._graph.referenced.append(part)
         elif self._can_enter(part, info):
             own = _CONTEXT_INSIDE.get(kind, _PASSED)
             self._queues[context if context > own else own].append((part, info, depth + 1))
         elif kind == MODULE or info.moves_itself(part):
-            self.self_movers.append(part)
+            self._graph.with_own_to.append(part)
 
     def _unskipped(self, parts: _Parts) -> _Parts:
-        skip_keys = self.skip_keys
+        skip_keys = self._skip_keys
         return [part for part in parts if part[0] not in skip_keys] if skip_keys else parts
 
     def _enter_data(self, holder: Any, info: TypeInfo, context: int, depth: int) -> None:
         if info.is_unique:
-            self.in_place.add(id(holder))
+            self._graph.in_place.add(holder)
         if info.container:
             self._meet(holder, ITEM, self._items(holder, info, context), context, depth)
         if info.slots:
@@ -257,17 +272,17 @@ class Walk(Graph):
             return
         attributes = access.attributes(holder)
         parts = self._unskipped(attributes.items())
-        if "data" in self.skip_keys and issubclass(type(holder), (UserDict, UserList)):
+        if "data" in self._skip_keys and issubclass(type(holder), (UserDict, UserList)):
             parts = [*parts, ("data", attributes.get("data"))]  # where their items live
         if info.is_passed_over:
             parts = [part for part in parts if part[0] not in type_info.STORAGE_NOTES]
             for name in type_info.DEVICE_NOTES:
                 if type(attributes.get(name)) in (DeviceClass, torch.dtype):
-                    self.notes.append((holder, name, attributes[name]))
+                    self._graph.notes.append(Note(holder, name, attributes[name]))
             if attributes.get("_device", False) is None:  # a TensorDict's `.to` would fill it in
-                self.notes.append((holder, "_device", None))
+                self._graph.notes.append(Note(holder, "_device", None))
         elif info.own_to and type(attributes.get("dtype")) is torch.dtype:
-            self.notes.append((holder, "dtype", attributes["dtype"]))
+            self._graph.notes.append(Note(holder, "dtype", attributes["dtype"]))
         self._meet(holder, ATTRIBUTE, parts, context, depth)
 
     def _items(self, holder: Any, info: TypeInfo, context: int) -> _Parts:
@@ -285,15 +300,15 @@ class Walk(Graph):
             return self._unskipped(parts)
         if issubclass(type(holder), PackedSequence):
             self._note(Leaf(holder.batch_sizes, Role.HOST_COUNTER), context)
-        if self.skip_keys and base is tuple:
+        if self._skip_keys and base is tuple:
             fields = enumerate(access.field_names(holder))
-            skipped = {position for position, name in fields if name in self.skip_keys}
+            skipped = {position for position, name in fields if name in self._skip_keys}
             return [part for part in parts if part[0] not in skipped]
         return parts
 
     def _enter_module(self, module: Module, context: int, depth: int) -> None:
-        self.modules.append(module)
-        self.in_place.add(id(module))
+        self._graph.modules.append(module)
+        self._graph.in_place.add(module)
         if module._parameters:
             self._register(module, module._parameters.items(), _WEIGHT, context, depth)
         if module._buffers:
@@ -315,13 +330,13 @@ class Walk(Graph):
     ) -> None:
         are_buffers, sees_more = role is _BUFFER, self._sees_more
         for name, tensor in table:
-            if tensor is None or name in self.skip_keys or id(tensor) in self._leave:
+            if tensor is None or name in self._skip_keys or id(tensor) in self._leave:
                 continue
             is_trained = are_buffers and tensor.requires_grad and tensor.is_leaf
             self._note(Leaf(tensor, Role.TRAINED if is_trained else role, module, name), context)
             # A quantised parameter keeps its scales in attributes. A wrapper's are its own data.
             if sees_more and not is_traceable_wrapper_subclass(tensor):
-                self.objects.setdefault(id(tensor), tensor)
+                self._graph.objects.setdefault(id(tensor), tensor)
                 parts = vars(tensor).items()
                 if context == _OUT_OF_REACH:
                     self._meet(tensor, ATTRIBUTE, parts, context, depth)
@@ -330,9 +345,9 @@ class Walk(Graph):
 
     def _enter_optimizer(self, optimizer: Optimizer, context: int, depth: int) -> None:
         """An optimizer's state moves. Its parameters move with whatever owns them."""
-        self.optimizers.append(optimizer)
+        self._graph.optimizers.append(optimizer)
         groups, state = optimizer.param_groups, optimizer.state
-        self.in_place.update(map(id, (optimizer, groups, state, *groups)))
+        self._graph.in_place.update([optimizer, groups, state, *groups])
         for leaf in optimizer_tensors(groups, state):
             self._note(leaf, context)
         # A wrapper may offer the first two as properties.

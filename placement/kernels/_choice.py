@@ -18,7 +18,7 @@ from placement._info import KernelBackend
 from placement._select.chooser import global_chooser
 from placement._torch import DeviceClass
 from placement._walk.type_info import ATOMS, RECORD, TYPES
-from placement._walk.walk import Walk
+from placement._walk.walk import walk
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -202,7 +202,7 @@ def _parts(value: Any) -> list[Any]:
         return list(value.values() if isinstance(value, dict) else value)
     if is_dynamo_compiling():  # which cannot trace the walk
         return list(vars(value).values()) if hasattr(value, "__dataclass_fields__") else []
-    return list(Walk(value).data().values()) if TYPES[type(value)].kind == RECORD else []
+    return walk(value).data() if TYPES[type(value)].kind == RECORD else []
 
 
 def _device_of_arrays(values: Iterable[Any]) -> torch.device:

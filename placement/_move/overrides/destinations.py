@@ -2,60 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from placement._move.transfer.copier import Copier
+from placement._move.goal import Goal
+from placement._move.overrides.converter import Converter
 from placement._walk.graph import Graph, registered_in
+from placement._walk.identity import IdentityDict, Things
 
 
-class Home(NamedTuple):
-    device: torch.device | None  # None where they were kept back
-    is_cast: bool
+class Destinations:
+    """Made before the methods of `modules` run."""
 
+    def __init__(self, modules: Iterable[Module], graph: Graph, converter: Converter) -> None:
+        self._graph, self._converter = graph, converter
+        self._before = IdentityDict((m, self._first_device(m)) for m in modules if m in graph)
 
-class Homes:
-    """Made before the methods run. Any module but the `watched` ones goes to the target."""
-
-    def __init__(
-        self, watched: Iterable[Module], walk: Graph, copier: Copier, kept: Collection[int]
-    ) -> None:
-        self._walk, self._copier, self._kept = walk, copier, kept
-        self.target = Home(copier.device, True)
-        self._watched = list(watched)
-        self._before = {id(module): self._first_device(module) for module in self._watched}
-
-    def of(self, module: Module) -> Home:
-        for each in (module, *self._walk.owners_of(module)):
-            if id(each) not in self._before:
+    def of(self, module: Module, done: Things) -> Goal:
+        """Its device is None if they were kept back. What no method has `done` goes to the goal."""
+        for each in (module, *self._graph.owners_of(module)):
+            if each not in done or each not in self._before:
                 break
-            if (device := self._first_device(each)) is not None:  # otherwise it follows its owner
-                return Home(self._device_of(each, device), self._is_cast(each))
-        return self.target
-
-    def apart(self) -> dict[Home, list[Module]]:
-        """The modules that did not simply go to the target."""
-        groups: dict[Home, list[Module]] = {}
-        for module in self._watched:
-            groups.setdefault(self.of(module), []).append(module)
-        groups.pop(self.target, None)
-        return groups
+            if (first := self._first_device(each)) is not None:  # otherwise it follows its owner
+                goal = self._converter.goal.on(self._device_of(each, first))
+                return goal if self._is_cast(each) else goal.uncast()
+        return self._converter.goal
 
     def _device_of(self, module: Module, first: torch.device) -> torch.device | None:
-        target = self._copier.device
+        target = self._converter.goal.device
         if target is None or any(weight.device == target for weight in self._weights(module)):
             return target
-        return None if first == self._before[id(module)] else first
+        return None if first == self._before[module] else first
 
     def _is_cast(self, module: Module) -> bool:
-        copier, has_floats = self._copier, False
-        for weight in self._weights(module) if copier.dtype else ():
-            if weight.is_floating_point() and id(weight) not in copier.never_cast:
-                if weight.dtype is copier.dtype:
+        dtype, has_floats = self._converter.goal.dtype, False
+        for weight in self._weights(module) if dtype else ():
+            if weight.is_floating_point() and weight not in self._converter.keeps_dtype:
+                if weight.dtype is dtype:
                     return True
                 has_floats = True
         return not has_floats
@@ -66,7 +52,7 @@ class Homes:
     def _weights(self, module: Module) -> Iterator[Tensor]:
         """Its own, or with none, those of its children."""
         for each in module.modules():
-            weights = [tensor for _, tensor in registered_in(each) if id(tensor) not in self._kept]
+            weights = [t for _, t in registered_in(each) if not self._converter.stays(t)]
             yield from weights
             if weights and each is module:
                 return

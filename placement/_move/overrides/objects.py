@@ -1,86 +1,117 @@
-"""Moves the objects that have a `to` of their own and are no modules."""
+"""Calls the `to` of objects that are no modules."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import finalize, getweakrefs, ref
 
 from placement._move.overrides import calls
-from placement._move.overrides.converter import Converter, Rerouted
-from placement._move.overrides.scratch import Drafts
-from placement._move.rules import casts
+from placement._move.overrides.converter import Converter
+from placement._move.overrides.intercept import InterceptTo
+from placement._move.overrides.lineage import KeepParameters, Lineage
+from placement._move.overrides.scratch import ScratchCopies
+from placement._move.rollback.undo import Undo
 from placement._move.rules.hooks import hooks_in, named_by
 from placement._walk.contents import Contents
+from placement._walk.graph import Graph
+from placement._walk.identity import NOTHING, IdentityDict, IdentitySet, Replacements, Things
 from placement._walk.leaf import Role
+from placement._walk.paths import Paths
 from placement._walk.type_info import OBJECT, RECORD, TYPES
-from placement._walk.walk import Reach, Walk
+from placement._walk.walk import Ownership, walk
 
 
-class SelfMovers:
-    """All of them are looked at together, so that what they share is walked and copied once."""
+class ResultsToCast(NamedTuple):
+    """What some objects' `to` returned, which `dtype=` has yet to apply to."""
 
-    def __init__(self, originals: list[Any], converter: Converter, uncast: Collection[Any]) -> None:
-        self._originals, self._converter = originals, converter
-        behind = self._behind = Walk(*originals, leave=calls.running.ids, reach=Reach.EXPOSED)
-        converter.copier.own(behind)
-        converter.paths.include(behind)
-        self.owners = behind.above(map(id, behind.modules))  # those that have modules behind them
-        self.in_place = {id(original) for original in originals if _is_tied_down(original)}
+    results: Replacements
+    built: Ownership | None
+    leave: Things = NOTHING
+    warn_if_rounded: Things = NOTHING
+
+
+class ObjectsWithTo:
+    """The roots of `behind`. They go together, so that what they share is copied once."""
+
+    def __init__(self, behind: Graph, converter: Converter, lineage: Lineage) -> None:
+        self._behind, self._converter, self._lineage = behind, converter, lineage
+        self._owners = behind.above(behind.modules)  # such as a pipeline
+        self._not_copied = IdentitySet(filter(_is_tied_down, behind.roots))
         if behind.modules:
-            self.in_place |= named_by(hooks_in(behind)) & behind.objects.keys()
-        behind.in_place |= self.in_place
-        if behind.in_place:
-            converter.undo.save_exposed(behind)
-        if behind.modules:
-            # They are cast on their way, as a model may not fit on the device uncast.
-            weights = {key: leaf for key, leaf in behind.leaves.items() if leaf.is_registered}
-            converter.known = behind.gradients() | weights | converter.known
-            casts.exempt(behind, converter.copier, uncast)
+            self._not_copied.update(named_by(hooks_in(behind)) & behind.objects.values())
 
-    def move(self, *, may_fail: bool) -> dict[int, Any]:
-        """What each one's `to` made of it, by the original's id."""
-        converter, copier = self._converter, self._converter.copier
-        drafts, results = Drafts(self._behind), {}
-        for original in self._originals:
-            mode = Rerouted(converter, told=False) if id(original) in self.owners else None
-            dtype = copier.dtype if self.is_told(original) else None
-            draft = drafts.of(original)
+    def run(self, undo: Undo, paths: Paths, *, may_fail: bool) -> Replacements:
+        """What each one's `to` made of it."""
+        in_place = self._behind.in_place | self._not_copied
+        if in_place:
+            undo.save_exposed(self._behind)
+            undo.save_holders(t for t in self._not_copied if t not in self._behind.in_place)
+        scratch, results = ScratchCopies(self._behind, in_place), IdentityDict[Any, Any]()
+        for original in self._behind.roots:
             try:
-                result = calls.call_to(draft, copier, mode, original=original, dtype=dtype)
+                results[original] = self._call_to(scratch.of(original), original)
             except Exception as error:
                 if not may_fail:
                     raise
-                calls.excuse(error, original, copier, converter.paths)
-            else:
-                results[id(original)] = draft if result is None else result
-        if converter.undo.modules:
-            converter.hand_back()
-        return dict(zip(results, drafts.without_untouched(list(results.values())), strict=True))
+                calls.excuse(error, original, paths)
+        return IdentityDict(
+            zip(results, scratch.without_untouched([*results.values()]), strict=True)
+        )
 
-    def is_told(self, original: object) -> bool:
+    def _call_to(self, copy: Any, original: Any) -> Any:
+        converter, mode = self._converter, None
+        if original in self._owners:
+            mode = InterceptTo(converter, self._lineage, knows_dtype=False)
+        else:
+            converter.copier.wait()  # nothing will intercept its reads
+        # It may move a module that it does not hold, but that was passed beside it.
+        watching = mode or (KeepParameters(self._lineage) if self._lineage.parameters else None)
+        dtype = converter.goal.dtype if self._gets_dtype(original) else None
+        result = calls.call_to(copy, original, dtype, converter.copier, watching)
+        return copy if result is None else result
+
+    def _gets_dtype(self, original: object) -> bool:
         """An owner of modules may know better than we which of its parts bear a cast."""
-        own_to, copier = TYPES[type(original)].own_to, self._converter.copier
-        is_cast = copier.dtype and id(original) not in copier.never_cast
-        return bool(is_cast and id(original) in self.owners and own_to and own_to.takes_dtype)
+        own_to = TYPES[type(original)].own_to
+        return bool(
+            self._is_cast(original) and original in self._owners and own_to and own_to.takes_dtype
+        )
 
-    def left_alone(self, results: list[Any], *, told: bool) -> tuple[set[int], set[int]]:
-        """The ids of the helper objects, and of all the tensors, that `to` had no use for."""
-        after, roots = Walk(*results), set(map(id, results))
-        asked, old = self._converter.asked, self._behind.leaves
-        moved = {k for k in after.leaves if (k not in old or k in asked) and not told}
-        in_use = after.above(moved, lambda holder: id(holder) not in roots)
-        models = map(id, (*after.modules, *after.optimizers, *after.referenced))
+    def _is_cast(self, original: object) -> bool:
+        return bool(self._converter.goal.dtype) and original not in self._converter.keeps_dtype
+
+    def to_cast(self, results: Replacements) -> list[ResultsToCast]:
+        groups: dict[tuple[bool, bool], Replacements] = {}
+        for original in filter(self._is_cast, results):
+            kind = original in self._owners, self._gets_dtype(original)
+            groups.setdefault(kind, IdentityDict())[original] = results[original]
+        built = Ownership(self._not_copied)
+        return [
+            ResultsToCast(group, built, *self._left_alone([*group.values()], got_dtype))
+            if are_owners
+            else ResultsToCast(group, built if self._not_copied else None)
+            for (are_owners, got_dtype), group in groups.items()
+        ]
+
+    def _left_alone(self, results: Sequence[Any], got_dtype: bool) -> tuple[Things, Things]:
+        """The helper objects, and all the data, that `to` had no use for."""
+        after, roots, sent = walk(*results), IdentitySet(results), self._converter.sent
+        tensors = () if got_dtype else after.tensors()
+        moved = IdentitySet(t for t in tensors if t not in self._behind or t in sent)
+        models = [*after.modules, *after.optimizers, *after.referenced]
+        in_use = after.above(moved, lambda holder: holder not in roots) | roots
         in_use |= after.above(models, lambda holder: TYPES[type(holder)].kind == RECORD)
-        helpers = {
-            key
-            for key, thing in after.objects.items()
-            if key not in in_use and key not in roots
+        helpers = IdentitySet(
+            thing
+            for thing in after.objects.values()
+            if thing not in in_use
             if (info := TYPES[type(thing)]).kind in (RECORD, OBJECT) and not info.container
-        }
-        return helpers, {k for k, f in after.leaves.items() if f.role is Role.DATA} - moved
+        )
+        data = IdentitySet(leaf.tensor for leaf in after.leaves.values() if leaf.role is Role.DATA)
+        return helpers, data - moved
 
 
 def _is_tied_down(thing: object) -> bool:
@@ -88,4 +119,4 @@ def _is_tied_down(thing: object) -> bool:
     if any(type(r) is ref and isinstance(r.__callback__, finalize) for r in getweakrefs(thing)):
         return True
     functions = [part for part in Contents(thing).values if type(part) in (FunctionType, partial)]
-    return bool(functions) and id(thing) in named_by(functions)
+    return bool(functions) and thing in named_by(functions)

@@ -8,48 +8,50 @@ from typing import Any
 from placement._move.rebuild import rebuild
 from placement._walk import access
 from placement._walk.contents import Contents
+from placement._walk.graph import Graph
+from placement._walk.identity import IdentityDict, IdentitySet, Things
 from placement._walk.type_info import BACK_REFERENCE, OBJECT, RECORD, TYPES
-from placement._walk.walk import Walk
+from placement._walk.walk import walk
 
 
-class Drafts:
+class ScratchCopies:
     """Each root is copied with its containers, its records, and its parts that have a `to`.
 
-    Any other object may be someone else's, so the copy shares it, as it does whatever
-    `behind` has in place. `behind` is used up.
+    Any other object may be someone else's, so the copy shares it, as it does what is `in_place`.
     """
 
-    def __init__(self, behind: Walk) -> None:
-        self._behind = behind
-        roots = [id(root) for root in behind.roots if id(root) not in behind.in_place]
-        self._copied = behind.below(roots, lambda x: id(x) not in behind.in_place and _is_copied(x))
-        behind.in_place = behind.objects.keys() - self._copied
-        mutable = [key for key in self._copied if not TYPES[type(behind.objects[key])].is_rebuilt]
-        self._drafts, _ = rebuild(behind, {}, also=mutable)
-        for key in roots:
-            draft = self._drafts.setdefault(key, behind.objects[key])
+    def __init__(self, graph: Graph, in_place: Things) -> None:
+        self._graph = graph
+        roots = [root for root in graph.roots if root not in in_place]
+        self._copied = graph.below(roots, lambda part: part not in in_place and _is_copied(part))
+        mutable = [thing for thing in self._copied if not TYPES[type(thing)].is_rebuilt]
+        shared = IdentitySet(t for t in graph.objects.values() if t not in self._copied)
+        self._copies, _ = rebuild(graph, IdentityDict(), shared, also=mutable)
+        for root in roots:
+            copy: Any = self._copies.setdefault(root, root)
             # Its own `__copy__` may know of more that such a method writes to.
-            if hasattr(getattr(type(draft), "__copy__", None), "__code__"):
-                self._drafts[key] = draft.__copy__()
-        self._contents = {key: Contents(self._drafts[key]) for key in mutable}
+            if hasattr(getattr(type(copy), "__copy__", None), "__code__"):
+                self._copies[root] = copy.__copy__()
+        self._contents = [(thing, Contents(self._copies[thing])) for thing in mutable]
 
     def of(self, original: object) -> Any:
-        return self._drafts.get(id(original), original)
+        return self._copies.get(original, original)
 
     def without_untouched(self, results: Sequence[Any]) -> list[Any]:
         """The results, with the original back in place of each copy that nothing was done to."""
-        behind = self._behind
-        touched = [key for key, contents in self._contents.items() if _is_touched(contents)]
-        changed = behind.above(touched, lambda holder: id(holder) in self._copied)
-        originals = {id(d): behind.objects[k] for k, d in self._drafts.items() if k not in changed}
-        if len(self._drafts) > len(behind.roots) and originals:
-            after = Walk(*results)
-            rebuilt = {key for key, each in after.objects.items() if TYPES[type(each)].is_rebuilt}
-            after.in_place = after.objects.keys() - originals.keys() - rebuilt
-            originals, edits = rebuild(after, originals)
+        touched = [original for original, contents in self._contents if _is_touched(contents)]
+        changed = self._graph.above(touched, self._copied.__contains__)
+        originals = IdentityDict(
+            (new, old) for old, new in self._copies.items() if old not in changed
+        )
+        if len(self._copies) > len(self._graph.roots) and originals:
+            after = walk(*results)
+            mutable = (t for t in after.objects.values() if not TYPES[type(t)].is_rebuilt)
+            in_place = IdentitySet(thing for thing in mutable if thing not in originals)
+            originals, edits = rebuild(after, originals, in_place)
             for edit in edits:
                 access.write(*edit)
-        return [originals.get(id(result), result) for result in results]
+        return [originals.get(result, result) for result in results]
 
 
 def _is_copied(thing: object) -> bool:

@@ -14,7 +14,16 @@ if TYPE_CHECKING:
     from placement._walk.paths import Paths
 
 
-def name_culprit(error: BaseException, culprit: object, paths: Paths, target: Device) -> None:
+_CULPRIT = "_placement_culprit"
+
+
+def blame(error: BaseException, culprit: object) -> None:
+    """Say what was being moved. The innermost claim counts, and `name_culprit` removes it."""
+    vars(error).setdefault(_CULPRIT, culprit)
+
+
+def name_culprit(error: BaseException, paths: Paths, target: Device) -> None:
+    culprit = vars(error).pop(_CULPRIT, None)
     is_telling = isinstance(error, Exception) and not isinstance(error, RecursionError)
     if is_telling and culprit is not None:
         with suppress(Exception):  # an error whose own `str` fails must still get through

@@ -1,4 +1,4 @@
-"""One or more moves that succeed or fail as one."""
+"""One or more rounds of a move that succeed or fail as one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from placement._move.rollback import interrupts
 from placement._move.rollback.failure import release_frames
 from placement._move.rollback.undo import Undo
 from placement._move.transfer.copier import Copier
-from placement._move.transfer.host_spill import Parking
+from placement._move.transfer.host_spill import HostSpill
 
 _T = TypeVar("_T")
 
@@ -30,27 +30,15 @@ def transact(work: Callable[[Transaction], _T]) -> _T:
 
 class Transaction:
     def __init__(self) -> None:
-        self._undos: list[Undo] = []
-        self._copiers: dict[object, Copier] = {}
-        self._parking = Parking(self._undos)
+        self.undo = Undo()
+        self.spill = HostSpill(self.undo.old_data)
+        self._copiers: dict[Device, Copier] = {}
 
-    def copier(
-        self,
-        target: Device,
-        dtype: torch.dtype | None,
-        non_blocking: bool = False,
-        *,
-        cast_only: bool = False,
-    ) -> Copier:
-        """Moves with the same options share one, so that a shared tensor is copied once."""
-        key = target, dtype, cast_only
-        if key not in self._copiers:
-            self._copiers[key] = Copier(target, dtype, non_blocking, cast_only, self._parking)
-        return self._copiers[key]
-
-    def new_undo(self) -> Undo:
-        self._undos.append(Undo())
-        return self._undos[-1]
+    def copier(self, target: Device, non_blocking: bool) -> Copier:
+        """All rounds with one target share it, so that a shared tensor is copied once."""
+        if target not in self._copiers:
+            self._copiers[target] = Copier(target, non_blocking, self.spill)
+        return self._copiers[target]
 
     def run(self, work: Callable[[Transaction], _T]) -> _T:
         had_grad = torch.is_grad_enabled()
@@ -72,13 +60,8 @@ class Transaction:
     def _roll_back(self) -> None:
         for copier in self._copiers.values():
             copier.release()
-        while self._undos:
+        while True:
             with suppress(KeyboardInterrupt):  # from a debugger, say, rather than a signal
-                self._restore()
-                self._undos.clear()
-
-    def _restore(self) -> None:
-        for undo in reversed(self._undos):
-            undo.restore()
-        if self._parking.return_all():  # there is room for them only now
-            self._restore()
+                self.undo.restore()
+                if not self.spill.bring_back():  # there is room for that only now
+                    return

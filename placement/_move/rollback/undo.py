@@ -2,20 +2,49 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module, RNNBase
+from torch.nn import Module
 
-from placement._move.parameters import Saved
-from placement._move.rebuild import Edit
+from placement._move.parameters import give_data, renew_rnn_weights
+from placement._move.plan import Plan
 from placement._move.rollback import interrupts
-from placement._walk import access
+from placement._move.rules.tensors import Mover
+from placement._torch import has_own_to
 from placement._walk.contents import Contents
-from placement._walk.graph import Graph
+from placement._walk.graph import Graph, descendants
+from placement._walk.identity import IdentityDict
 from placement._walk.type_info import MODULE, TENSOR, TYPES
+from placement._walk.walk import Reach, walk
+
+
+class SavedTensor:
+    """It keeps the old data alive, so that restoring needs no memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.data = tensor, tensor.data
+        self.grad = tensor.grad if tensor.is_leaf else None
+        # A subclass's own `to` may quantise it in place, and note that in its attributes.
+        self.attributes = dict(vars(tensor)) if has_own_to(tensor) else None
+
+    def restore_data(self) -> None:
+        if _kind(self.tensor) != _kind(self.data) or self.attributes is not None:
+            give_data(self.tensor, self.data)
+        if self.attributes is not None:
+            vars(self.tensor).clear()
+            vars(self.tensor).update(self.attributes)
+
+    def restore_grad(self) -> None:
+        tensor, grad = self.tensor, self.grad
+        if tensor.is_leaf and tensor.grad is not grad:
+            is_spilled = grad is not None and grad.device != tensor.device
+            tensor.grad = None if is_spilled else grad
+
+
+def _kind(tensor: Tensor) -> object:
+    return tensor.device, tensor.dtype
 
 
 class SavedModule:
@@ -45,69 +74,66 @@ def _refill(table: Any, saved: dict[str, Any]) -> None:
 
 
 class Undo:
-    """Everything is saved before it is changed, and restoring twice does no harm.
+    """Everything is saved before it is first changed, and restoring twice does no harm.
 
     From the first save on, Ctrl-C waits for a moment at which it is safe.
     """
 
     def __init__(self) -> None:
-        self.modules: dict[int, SavedModule] = {}
-        self.tensors: dict[int, Saved] = {}
-        self._holders: dict[int, Contents] = {}
+        self._modules: IdentityDict[Module, SavedModule] = IdentityDict()
+        self._tensors: IdentityDict[Tensor, SavedTensor] = IdentityDict()
+        self._holders: IdentityDict[Any, Contents] = IdentityDict()
+
+    def old_data(self, tensor: Tensor) -> Tensor | None:
+        return self._tensors[tensor].data if tensor in self._tensors else None
+
+    def save_for(self, plan: Plan) -> None:
+        """The modules and tensors that the plan changes, and all that their own methods might."""
+        modules, methods = plan.graph.modules, plan.methods
+        weights = [tensor for tensor, step in plan.steps.items() if step.leaf.is_registered]
+        if weights or methods.has_calls or methods.late:
+            self.save_modules(descendants(modules))  # `_apply` comes to skipped children too
+        has_methods = methods.with_to or methods.with_apply or methods.late
+        # Only the first time. Later it would hold on to our own copies, which a rollback must free.
+        if plan.request.only is None and (has_methods or any(map(has_own_to, weights))):
+            self.save_exposed(walk(*modules, reach=Reach.EXPOSED))
+        self.save_tensors(step.leaf.tensor for step in plan.moved_by(Mover.IN_PLACE))
 
     def save_modules(self, modules: Iterable[Module]) -> None:
-        interrupts.hold()
         for module in modules:
-            if id(module) not in self.modules:
-                saved = self.modules[id(module)] = SavedModule(module)
+            if module not in self._modules:
+                interrupts.hold()
+                saved = self._modules[module] = SavedModule(module)
                 self.save_tensors(saved.parameters.values())
 
     def save_tensors(self, tensors: Iterable[Tensor | None]) -> None:
-        interrupts.hold()
         for tensor in tensors:
-            if tensor is not None and id(tensor) not in self.tensors:
-                saved = self.tensors[id(tensor)] = Saved(tensor)
-                if saved.grad is not None:
-                    self.save_tensors([saved.grad])
+            if tensor is not None and tensor not in self._tensors:
+                interrupts.hold()
+                saved = self._tensors[tensor] = SavedTensor(tensor)
+                self.save_tensors([saved.grad])
 
     def save_holders(self, holders: Iterable[Any]) -> None:
         for holder in holders:
-            if id(holder) not in self._holders:
+            if TYPES[type(holder)].kind == MODULE:
+                self.save_modules([holder])
+            elif holder not in self._holders:
                 interrupts.hold()
-                self._holders[id(holder)] = Contents(holder)
+                self._holders[holder] = Contents(holder)
 
     def save_exposed(self, exposed: Graph) -> None:
         """Before a user's own method runs, which may write to anything that it can reach."""
-        self.save_modules(exposed.modules)
-        self.save_tensors(leaf.tensor for leaf in exposed.leaves.values())
-        keys = exposed.above(exposed.leaves) | exposed.in_place
-        holders = (exposed.objects[key] for key in keys if key in exposed.objects)
-        self.save_holders(h for h in holders if TYPES[type(h)].kind not in (MODULE, TENSOR))
-
-    def apply(self, edits: list[Edit]) -> None:
-        for edit in edits:
-            if TYPES[type(edit.holder)].kind == MODULE:
-                self.save_modules([edit.holder])
-            else:
-                self.save_holders([edit.holder])
-            access.write(*edit)
+        self.save_tensors(exposed.tensors())
+        holders = exposed.above(exposed.tensors()) | exposed.in_place
+        self.save_holders(holder for holder in holders if TYPES[type(holder)].kind != TENSOR)
 
     def restore(self) -> None:
-        for module in self.modules.values():
+        for module in self._modules.values():
             module.restore()
         for contents in self._holders.values():
             contents.restore()
-        for saved in self.tensors.values():
+        for saved in self._tensors.values():
             saved.restore_data()
-        for saved in self.tensors.values():
+        for saved in self._tensors.values():
             saved.restore_grad()
-        self.renew_rnn_weights()
-
-    def renew_rnn_weights(self) -> None:
-        """An RNN keeps its own list of its weights. torch's way to renew that would allocate."""
-        for saved in self.modules.values():
-            if isinstance(rnn := saved.module, RNNBase):
-                weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
-                rnn._flat_weights = weights
-                # In no variable, where a traceback could keep them alive through a restore.
-                rnn._flat_weight_refs = [None if w is None else weakref.ref(w) for w in weights]
+        renew_rnn_weights(self._modules)

@@ -18,8 +18,10 @@ from torch.nn import Module
 from torch.nn.modules import module as torch_module
 
 from placement._errors import warn_once
+from placement._move.request import Request
 from placement._walk.contents import Contents
 from placement._walk.graph import Graph
+from placement._walk.identity import NOTHING, IdentitySet, Things
 from placement._walk.paths import Paths
 from placement._walk.type_info import RECORD, TYPES
 
@@ -28,74 +30,71 @@ _GLOBAL_TABLES = [f"_global{name}" for name in _MODULE_TABLES]
 _TENSOR_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _METHODS = (MethodType, BuiltinMethodType, MethodWrapperType)
 
-# Which module has taken which container where: keyed by their ids, and the device.
+# Which module has taken which container where. It outlasts a move, so it must hold neither alive:
+# the keys are their ids and the device, and an entry counts only while the tensors bear it out.
 _takers: weakref.WeakValueDictionary[tuple[int, int, torch.device], Module]
 _takers = weakref.WeakValueDictionary()
 
 
-class SharedContainers:
-    def __init__(self, walk: Graph, *, is_owned: bool) -> None:
-        self._walk = walk
-        keys = walk.objects.keys() - walk.in_place - walk.leaves.keys()
-        mutable = {key for key in keys if not TYPES[type(walk.objects[key])].is_rebuilt}
-        named = named_by(hooks_in(walk)) & mutable if mutable else set()
-        if named and not is_owned:  # what is passed beside a module is the caller's
-            named &= walk.below(map(id, walk.modules))
-        self._keys = list(named)
-
-    def in_place(self, device: torch.device | None, paths: Paths) -> list[int]:
-        """The ids of those that no other module is using on another accelerator."""
-        walk = self._walk
-        taken = {
-            key: where
-            for key, taker, where in (list(_takers) if self._keys else ())
-            if taker not in walk.links and device not in (None, where)
-            if key in self._keys and self._holds_tensors_on(key, where)
-        }
-        for key, where in taken.items():
-            path = paths.of(walk.objects[key])
-            warn_once(
-                ("taken", path),
-                f"{path} is shared with a module on {where}, so this module gets a copy, which its "
-                "hook does not see. Give each module a container and a hook of its own.",
-            )
-        self._keys = [key for key in self._keys if key not in taken]
-        return self._keys
-
-    def note_taken_to(self, device: torch.device | None) -> None:
-        walk = self._walk
-        if device is None or not self._keys:
-            return
-        for entry in list(_takers):
-            if entry[1] in walk.links:
-                _takers.pop(entry, None)
-        for key in self._keys if device.type != "cpu" else ():
-            if (owner := walk.owner_of(walk.objects[key])) is not None:
-                _takers[key, id(owner), device] = owner
-
-    def _holds_tensors_on(self, key: int, device: torch.device) -> bool:
-        leaves = self._walk.leaves
-        return any(
-            leaves[k].tensor.device == device for k in self._walk.below([key]) if k in leaves
-        )
+def containers_in_use(graph: Graph, request: Request, paths: Paths) -> list[Any]:
+    """Those that hooks name, unless another module is using them on another accelerator."""
+    if not graph.modules:
+        return []
+    keys = graph.objects.keys() - graph.in_place.ids - graph.leaves.keys()
+    mutable = [graph.objects[k] for k in keys if not TYPES[type(graph.objects[k])].is_rebuilt]
+    named = named_by(hooks_in(graph)) & mutable if mutable else NOTHING
+    if named and not request.built:  # what is passed beside a module is the caller's
+        named &= graph.below(graph.modules)
+    taken = []
+    for key, taker, device in list(_takers) if named else ():
+        is_elsewhere = taker not in graph.links and request.goal.device not in (None, device)
+        if is_elsewhere and key in named.ids and _holds_tensors_on(graph, key, device):
+            taken.append(graph.objects[key])
+            _warn_of_taken(paths.of(taken[-1]), device)
+    return list(named - taken)
 
 
-def hooks_in(walk: Graph) -> Iterator[Any]:
+def note_taken(containers: list[Any], graph: Graph, device: torch.device | None) -> None:
+    """Call it once they have moved."""
+    if device is None or not containers:
+        return
+    for entry in list(_takers):
+        if entry[1] in graph.links:
+            _takers.pop(entry, None)
+    for container in containers if device.type != "cpu" else ():
+        if (owner := graph.owner_of(container)) is not None:
+            _takers[id(container), id(owner), device] = owner
+
+
+def _holds_tensors_on(graph: Graph, key: int, device: torch.device) -> bool:
+    tensors = graph.below([graph.objects[key]]) & graph.tensors()
+    return any(tensor.device == device for tensor in tensors)
+
+
+def _warn_of_taken(path: str, device: torch.device) -> None:
+    warn_once(
+        ("taken", path),
+        f"{path} is shared with a module on {device}, so this module gets a copy, which its "
+        "hook does not see. Give each module a container and a hook of its own.",
+    )
+
+
+def hooks_in(graph: Graph) -> Iterator[Any]:
     tables = [vars(torch_module).get(name) for name in _GLOBAL_TABLES]
-    tables += (vars(module).get(name) for module in walk.modules for name in _MODULE_TABLES)
-    weights = (found.tensor for found in walk.leaves.values() if found.is_registered)
+    tables += (vars(module).get(name) for module in graph.modules for name in _MODULE_TABLES)
+    weights = (leaf.tensor for leaf in graph.leaves.values() if leaf.is_registered)
     tables += (getattr(weight, name) for weight in weights for name in _TENSOR_TABLES)
     for table in filter(None, tables):
         yield from table.values()
 
 
-def named_by(hooks: Iterable[Any]) -> set[int]:
-    """The ids of what these name. Wrappers around one are seen through, but modules never are."""
-    callables, seen, found = list(hooks), set(), set[int]()
+def named_by(hooks: Iterable[Any]) -> Things:
+    """What these name. Wrappers around one are seen through, but modules never are."""
+    callables, seen, found = list(hooks), IdentitySet[Any](), IdentitySet[Any]()
     for each in callables:
-        if id(each) in seen or issubclass(type(each), (Module, type)):
+        if each in seen or issubclass(type(each), (Module, type)):
             continue
-        seen.add(id(each))
+        seen.add(each)
         if isinstance(each, _METHODS):
             named = []
             callables += [each.__self__, getattr(each, "__func__", None)]
@@ -111,7 +110,7 @@ def named_by(hooks: Iterable[Any]) -> set[int]:
             callables += [type(each).__call__] if callable(each) else []
         if TYPES[type(each)].has_dict and "__wrapped__" in vars(each):
             callables.append(vars(each)["__wrapped__"])
-        found.update(id(thing.__self__ if type(thing) in _METHODS else thing) for thing in named)
+        found.update(thing.__self__ if type(thing) in _METHODS else thing for thing in named)
     return found
 
 

@@ -7,16 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from placement._walk.walk import Walk
 
-
-def convertible(walk: Walk, in_containers: bool) -> list[Any]:
-    """The arrays that become tensors. One that was passed on its own always does."""
-    roots = set(map(id, walk.roots))
-    return [a for a in walk.arrays if id(a) in roots or (in_containers and _holds_numbers(a))]
-
-
-def _holds_numbers(array: Any) -> bool:
+def holds_numbers(array: Any) -> bool:
     """Whether a tensor can stand for the array. A mask would be lost, so it cannot."""
     if not isinstance(array, np.ndarray):
         return True
@@ -27,7 +19,7 @@ def as_tensor(array: Any) -> torch.Tensor:
     if not isinstance(array, np.ndarray):
         tensor: torch.Tensor = torch.utils.dlpack.from_dlpack(array)
         return tensor
-    if not _holds_numbers(array):
+    if not holds_numbers(array):
         raise TypeError(
             f"A {type(array).__name__} of {array.dtype} cannot become a tensor, which holds only "
             "plain numbers. Encode or fill it first, or put it in a container, where it rides "

@@ -1,6 +1,6 @@
-"""Lets a cast fit on a full device, by keeping the originals on the host until it is over.
+"""Lets a cast fit on a full device, by keeping the old data on the host until the move is over.
 
-An original is parked in place, so that all our references to it give up the memory at once.
+The data is spilled in place, so that all our references to it give up the memory at once.
 """
 
 from __future__ import annotations
@@ -8,84 +8,95 @@ from __future__ import annotations
 import gc
 import sys
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from placement._device import Device
+from placement._move.goal import Goal
 from placement._move.parameters import give_data
-from placement._move.rollback.undo import Undo
 from placement._walk.graph import Graph
+from placement._walk.identity import IdentitySet, Things
 from placement._walk.leaf import is_trainable
 
 # Running out of memory is slow, as the allocator first empties its cache.
 _BYTES_AT_A_TIME = 2**30
 
 
-class _Original(NamedTuple):
-    tensors: list[Tensor]  # all over the same data
+class _Cast(NamedTuple):
+    original: Tensor
     device: torch.device
-    dtype: torch.dtype
+    old_dtype: torch.dtype
+    due: Tensor | None  # the data that the original is to get when the move is committed
 
 
-class Parking:
-    def __init__(self, undos: list[Undo]) -> None:
-        self._undos = undos
-        self._allowed: set[int] = set()
-        self._superseded: deque[_Original] = deque()
-        self._parked: list[_Original] = []
+class HostSpill:
+    def __init__(self, old_data: Callable[[Tensor], Tensor | None]) -> None:
+        """`old_data` finds what the rollback keeps of a tensor."""
+        self._old_data = old_data
+        self._trained: Things = IdentitySet()  # these keep their identity, and are never spilled
+        self._ours_alone: Things = IdentitySet()
+        self._casts: deque[_Cast] = deque()
+        self._spilled: list[tuple[list[Tensor], torch.device]] = []
 
-    def allow(self, walk: Graph) -> None:
-        """For what keeps its identity, and what the user cannot have another reference to."""
-        held = walk.below(_held_elsewhere(walk), lambda part: id(part) not in walk.in_place)
-        gradients = walk.gradients()
-        for key, leaf in (walk.leaves | gradients).items():
-            is_trained = leaf.is_registered and is_trainable(leaf.tensor)
-            if is_trained or key in gradients or key not in held:
-                self._allowed.add(key)
+    def allow(self, graph: Graph, goal: Goal, target: Device) -> None:
+        """Call it on a fresh graph, before anything else refers to what is in it."""
+        if not (goal.dtype and graph.in_place) or target.is_host:
+            return
+        shared = graph.below(_held_elsewhere(graph), lambda part: part not in graph.in_place)
+        self._ours_alone.update(tensor for tensor in graph.tensors() if tensor not in shared)
+        self._trained.update(leaf.tensor for leaf in graph.gradients().values())
+        weights = (leaf.tensor for leaf in graph.leaves.values() if leaf.is_registered)
+        self._trained.update(filter(is_trainable, weights))
 
-    def offer(self, tensor: Tensor) -> None:
-        """Say that `tensor` has been cast, and is needed only for a rollback."""
-        is_dense = tensor.layout is torch.strided and not tensor.is_nested
-        if id(tensor) in self._allowed and tensor.is_leaf and is_dense:
-            saved = [u.tensors[id(tensor)].data for u in self._undos if id(tensor) in u.tensors]
-            self._superseded.append(_Original([tensor, *saved], tensor.device, tensor.dtype))
+    def offer(self, original: Tensor, due: Tensor | None) -> None:
+        """Say that `original` has been cast, so that its data is needed only for a rollback."""
+        is_allowed = original in self._trained or original in self._ours_alone
+        is_dense = original.layout is torch.strided and not original.is_nested
+        if is_allowed and is_dense and original.is_leaf:
+            self._casts.append(_Cast(original, original.device, original.dtype, due))
 
     def make_room(self) -> bool:
         freed = 0
-        while self._superseded and freed < _BYTES_AT_A_TIME:
-            tensors, device, dtype = self._superseded.popleft()
-            # A parameter may have its new data already.
-            if tensors := [t for t in tensors if (t.device, t.dtype) == (device, dtype)]:
-                self._parked.append(_Original(tensors, device, dtype))
-                _send(tensors, torch.device("cpu"))
-                freed += tensors[0].nbytes
+        while self._casts and freed < _BYTES_AT_A_TIME:
+            original, device, old_dtype, due = self._casts.popleft()
+            if due is not None:
+                give_data(original, due)
+            views = [self._old_data(original), None if original in self._trained else original]
+            old = [t for t in views if t is not None and (t.device, t.dtype) == (device, old_dtype)]
+            if old:
+                self._spilled.append((old, device))
+                _send(old, torch.device("cpu"))
+                freed += old[0].nbytes
         return freed > 0
 
-    def return_all(self) -> bool:
-        """For a rollback. False if nothing was parked."""
-        if not self._parked:
+    def bring_back(self) -> bool:
+        """For a rollback. False if nothing was spilled."""
+        self._casts.clear()
+        if not self._spilled:
             return False
         gc.collect()
-        while self._parked:
-            _send(self._parked[-1].tensors, self._parked[-1].device)
-            self._parked.pop()
+        while self._spilled:
+            _send(*self._spilled[-1])
+            self._spilled.pop()
         return True
 
 
-def _held_elsewhere(walk: Graph) -> list[int]:
-    """What has more references than the walk accounts for. A miscount only costs us the room."""
-    things: dict[int, Any] = {key: leaf.tensor for key, leaf in walk.leaves.items()}
-    things |= {**walk.objects, 0: object()}  # the last shows how many the counting itself adds
-    known = Counter(id(link[0]) for links in walk.links.values() for link in links)
-    known.update([*walk.objects, *walk.leaves])
-    known.update({key: len(links) for key, links in walk.links.items()})
-    known.update(key for key, leaf in walk.leaves.items() if leaf.is_registered)
+def _held_elsewhere(graph: Graph) -> list[Any]:
+    """What has more references than the graph accounts for. A miscount only costs us the room."""
+    things: dict[int, Any] = {key: leaf.tensor for key, leaf in graph.leaves.items()}
+    things |= {**graph.objects, 0: object()}  # the last shows how many the counting itself adds
+    known = Counter(id(link[0]) for links in graph.links.values() for link in links)
+    known.update([*graph.objects, *graph.leaves])
+    known.update({key: len(links) for key, links in graph.links.items()})
+    known.update(key for key, leaf in graph.leaves.items() if leaf.is_registered)
     extra = {key: sys.getrefcount(things[key]) - known[key] for key in things}
-    return [key for key in things if extra[key] != extra[0] and key not in walk.in_place]
+    return [things[k] for k in things if extra[k] != extra[0] and k not in graph.in_place.ids]
 
 
-def _send(tensors: list[Tensor], device: torch.device) -> None:
-    data = tensors[-1].data.to(device)
-    for tensor in tensors:
-        give_data(tensor, data)
+def _send(views: list[Tensor], device: torch.device) -> None:
+    data = views[0].data.to(device)
+    for view in views:
+        give_data(view, data)

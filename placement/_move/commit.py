@@ -1,0 +1,84 @@
+"""Phase 5: puts the copies in place. Modules and optimizers change; other holders are copied."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from placement._move.parameters import Successors, is_stale, relink, skipped_buffers
+from placement._move.plan import Plan
+from placement._move.rebuild import rebuild
+from placement._move.rollback.undo import Undo
+from placement._move.rules import hooks
+from placement._move.rules.tensors import Mover
+from placement._walk import access
+from placement._walk.identity import IdentityDict, IdentitySet, Replacements
+from placement._walk.leaf import Role
+
+
+def commit(plan: Plan, copies: Replacements, undo: Undo) -> list[Any]:
+    """The roots, moved."""
+    graph, request = plan.graph, plan.request
+    new = request.replacements
+    if copies:
+        new = new | _commit_weights(plan, copies)
+    if new or plan.notes:
+        new, edits = rebuild(graph, new, graph.in_place | plan.hooked, notes=plan.notes)
+        stale = [optimizer for optimizer in graph.optimizers if is_stale(optimizer, new)]
+        undo.save_holders([*(edit.holder for edit in edits), *(each.state for each in stale)])
+        for edit in edits:
+            access.write(*edit)
+        for optimizer in stale:
+            relink(optimizer, new)
+    hooks.note_taken(plan.hooked, graph, request.goal.device)
+    for trace in graph.with_own_to if request.goal.device == request.target.torch_device else ():
+        if isinstance(trace, Module) and request.may_change(trace):
+            request.target.trace_mover(trace)()  # type: ignore[misc]
+    return [new.get(root, root) for root in request.roots]
+
+
+def _commit_weights(plan: Plan, copies: Replacements) -> Replacements:
+    """Give new data to what keeps its identity. Returns what is left for holders to take."""
+    in_place, successors = plan.moved_by(Mover.IN_PLACE), Successors(plan.paths)
+    gradients = [leaf for leaf, _, _ in in_place if isinstance(leaf.holder, Tensor)]
+    trained = IdentitySet(leaf.tensor for leaf, _, _ in in_place if leaf.role is Role.TRAINED)
+    for tensor in trained - (leaf.tensor for leaf in gradients):
+        if copies[tensor] is not tensor:
+            successors.move_in_place(tensor, copies[tensor], copies.get(tensor.grad, tensor.grad))
+    if any(step.leaf.is_registered for step in plan.steps.values()):
+        _apply_to_modules(plan, copies, successors)
+
+    kept = IdentitySet(leaf.tensor for leaf, _, _ in in_place)
+    new = IdentityDict(pair for pair in copies.items() if pair[0] not in kept)
+    for leaf in gradients:  # where torch makes a new gradient, a holder of the old one gets that
+        new[leaf.tensor] = successors.replaced.get(leaf.holder, leaf.holder).grad
+    return (
+        IdentityDict(pair for pair in new.items() if pair[0] is not pair[1]) | successors.replaced
+    )
+
+
+def _apply_to_modules(plan: Plan, copies: Replacements, successors: Successors) -> None:
+    """Through torch's own `_apply`, which knows how each kind of parameter takes new data."""
+
+    def converted(tensor: Tensor) -> Any:
+        step = plan.steps.get(tensor)
+        if step is None or not step.goal.changes(tensor):  # a tied weight comes twice
+            return tensor
+        if step.leaf.role is Role.TRAINED:
+            return successors.replaced.get(tensor, tensor)
+        return copies[tensor]
+
+    modules = plan.plain_modules()
+    skipped = skipped_buffers(modules, plan.request.options.skip_keys)
+    for module in modules:
+        parameters: Any = module._parameters
+        before = dict(parameters.items())
+        module._apply(converted, recurse=False)
+        # On XLA and meta it makes new parameters, which would split ties and orphan optimizers.
+        for name, original in before.items():
+            if original is not None and (made := parameters[name]) is not original:
+                parameters[name] = successors.merge(original, made)
+    for table, name, buffer in skipped:
+        table[name] = buffer

@@ -1,0 +1,86 @@
+"""Sends the copies that an own method makes through our converter.
+
+That gives them our casts and skipped keys, one copy for a shared tensor, and one wait for all.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from placement._move.overrides.converter import Converter
+from placement._move.overrides.lineage import KeepParameters, Lineage
+from placement._torch import has_own_to
+
+# What `Module.to` calls between two copies. None of it touches a tensor's values.
+_BOOKKEEPING = frozenset(
+    {"__get__", "__set__", "is_floating_point", "is_complex", "requires_grad_", "detach"}
+    | {"_parse_to", "_set_grad_enabled", "_has_compatible_shallow_copy_type"}
+)
+
+
+class InterceptTo(KeepParameters):
+    """For one call of a method, which `knows_dtype` if it is given ours."""
+
+    def __init__(self, converter: Converter, lineage: Lineage, *, knows_dtype: bool) -> None:
+        super().__init__(lineage)
+        self._converter, self._knows_dtype = converter, knows_dtype
+        self._is_converting = False
+
+    def convert(self, tensor: Tensor) -> Tensor:
+        """The function for an own `_apply`. Its own calls of torch come by this mode too."""
+        try:
+            self._is_converting = True
+            return self._delivered(tensor, self._converter.convert(tensor))
+        finally:
+            self._is_converting = False
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._is_converting:
+            return func(*args, **kwargs)
+        if func is Tensor.to and self._converter.stays(args[0]):
+            return args[0]
+        if func is Tensor.to or func is Tensor.cpu:
+            asked = _asked(args[1:], kwargs) if func is Tensor.to else (torch.device("cpu"), None)
+            result = self._to(args[0], *asked)
+            result = func(*args, **kwargs) if result is None else result
+            self._converter.saw(args[0], *asked, result)
+            return result
+        if getattr(func, "__name__", None) not in _BOOKKEEPING:
+            self._converter.copier.wait()  # it may overwrite a source, or use another stream
+        return func(*args, **kwargs)
+
+    def _to(
+        self, tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None
+    ) -> Tensor | None:
+        """None where the method asks for something else than we do, which torch then does."""
+        converter, goal = self._converter, self._converter.goal
+        is_cast = dtype is not None and dtype is goal.dtype
+        if device is None and is_cast and tensor.device == goal.device:
+            device = goal.device  # so that this cast, too, can make room for itself
+        if device is None:
+            return tensor if is_cast and tensor in converter.keeps_dtype else None
+        if device != goal.device:
+            converter.copier.forget(tensor)  # it may be changed there, and then sent again
+            return None
+        if has_own_to(tensor) or not (dtype is None or is_cast):
+            return None
+        return self._delivered(tensor, converter.send_to_target(tensor, is_cast, self._knows_dtype))
+
+    def _delivered(self, tensor: Tensor, copy: Tensor) -> Tensor:
+        if self._converter.is_weight(tensor):
+            self._converter.copier.note_stream()
+        else:  # the method may go on to write to the source, even through NumPy
+            self._converter.copier.wait()
+        return copy
+
+
+def _asked(args: Any, kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:
+    """The device and dtype in the arguments of `Tensor.to`, if it is asked for nothing else."""
+    try:
+        device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    except (RuntimeError, TypeError):  # copy=True, or a mistake that the call itself will report
+        return None, None
+    return (None, None) if memory_format else (device, dtype)

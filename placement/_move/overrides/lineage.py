@@ -1,0 +1,125 @@
+"""Keeps each parameter the same object while own methods run.
+
+Where a device's tensors cannot take each other's data (XLA, meta), torch's `_apply` makes new
+parameters, which splits tied weights and orphans optimizers. So does a `to` that wraps each moved
+weight in a new `Parameter`. But a method may also tie, untie or replace weights on purpose, so a
+new parameter stands for an old one only if we saw it converted from that one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from placement._move.goal import Goal
+from placement._move.parameters import Successors, give_data, renew_rnn_weights
+from placement._move.transfer.copier import Copier
+from placement._move.views import View, view_of
+from placement._walk.identity import IdentityDict, IdentitySet, Replacements, Things
+
+# With these goes the method that is named after the result's device, such as `cpu`.
+_CONVERSIONS = ("to", "type", "type_as", "half", "bfloat16", "float", "double", "contiguous")
+
+
+class Lineage:
+    """Made before the methods run."""
+
+    def __init__(self, modules: Iterable[Module], copier: Copier) -> None:
+        self._copier = copier
+        self._before = IdentityDict((module, _parameters(module)) for module in modules)
+        self.parameters = IdentitySet(p for table in self._before.values() for p in table.values())
+        self._origins: dict[View, View] = {}
+
+    def saw_conversion(self, source: Tensor, result: Tensor) -> None:
+        if result is not source and (view := view_of(result)) and (origin := self._origin(source)):
+            self._origins[view] = origin
+
+    def _origin(self, tensor: Tensor) -> View | None:
+        view = view_of(tensor)
+        return self._origins.get(view, view)
+
+    def swap_in(self, parameter: Tensor, data: Tensor) -> bool:
+        """Give a parameter the data for which torch is about to make a new one, if that can be."""
+        if parameter not in self.parameters or is_traceable_wrapper_subclass(data):
+            return False
+        grad = parameter.grad
+        if grad is None:
+            return give_data(parameter, data)
+        if grad.is_meta:
+            return False
+        # A swap drops the gradient, and a parameter takes none from another device.
+        with torch.no_grad():
+            grad_data = self._copier.new_data(grad, Goal(data.device, data.dtype))
+        if not give_data(parameter, data):
+            return False
+        parameter.grad = grad if give_data(grad, grad_data) else grad_data
+        return True
+
+    def restore_identities(self, own: Things, successors: Successors) -> Replacements:
+        """Put the old parameters back in place of those that stand for them, with the new data.
+
+        One that a module in `own` still holds has been kept or untied, so nothing stands for it.
+        """
+        now = IdentityDict((module, _parameters(module)) for module in self._before)
+        held = IdentitySet(p for module in own & now for p in now[module].values())
+        replacements: Replacements = IdentityDict()
+        for module, before in self._before.items():
+            for name, new in now[module].items():
+                old = before.get(name)
+                if old is None or old in held or not self._stands_for(new, old):
+                    continue
+                if old not in replacements:
+                    replacements[old] = replacements[new] = successors.merge(old, new)
+                elif _are_equal(new, replacements[old]):  # a tied weight, converted for each module
+                    replacements[new] = replacements[old]
+        for module, table in now.items() if replacements else ():
+            for name in table:
+                module._parameters[name] = replacements.get(table[name], table[name])
+        renew_rnn_weights(self._before if replacements else ())
+        return IdentityDict(pair for pair in replacements.items() if pair[0] is not pair[1])
+
+    def _stands_for(self, new: Tensor, old: Tensor) -> bool:
+        if new in self.parameters or new.requires_grad != old.requires_grad:
+            return False
+        is_same_kind = type(new) in (Parameter, type(old))
+        return (
+            is_same_kind
+            and (origin := self._origin(new)) is not None
+            and origin == self._origin(old)
+        )
+
+
+def _parameters(module: Module) -> dict[str, Any]:
+    return {name: each for name, each in module._parameters.items() if each is not None}
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    is_alike = (first.device, first.dtype) == (second.device, second.dtype)
+    return is_alike and (first.is_meta or torch.equal(first, second))
+
+
+class KeepParameters(TorchFunctionMode):
+    """Tells a `Lineage` what an own method does, and changes none of its copies."""
+
+    def __init__(self, lineage: Lineage) -> None:
+        self._lineage = lineage
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        result = self._call(func, args, kwargs)
+        if name == "_has_compatible_shallow_copy_type":
+            # `_apply` asks this between converting a parameter and giving it the result.
+            return result or self._lineage.swap_in(*args)
+        is_method = isinstance(result, Tensor) and args and isinstance(args[0], Tensor)
+        if is_method and not kwargs.get("copy") and name in (*_CONVERSIONS, result.device.type):
+            self._lineage.saw_conversion(args[0], result)
+        return result
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)

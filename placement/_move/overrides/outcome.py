@@ -1,0 +1,75 @@
+"""Phase 3: runs the own methods that a plan names, and reports what they were seen to do."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch.nn import Module
+
+from placement._move.goal import Goal
+from placement._move.overrides.converter import Converter
+from placement._move.overrides.lineage import Lineage
+from placement._move.overrides.modules import ModulesWithMethods
+from placement._move.overrides.objects import ObjectsWithTo, ResultsToCast
+from placement._move.plan import Plan
+from placement._move.rollback.failure import name_culprit
+from placement._move.rollback.transaction import Transaction
+from placement._move.transfer.copier import Copier
+from placement._walk.graph import Graph, descendants, registered_in
+from placement._walk.identity import NOTHING, IdentityDict, Replacements, Things
+from placement._walk.paths import Paths
+from placement._walk.walk import Reach, walk
+
+
+class Outcome(NamedTuple):
+    # What each object's `to` returned, and what has taken the place of a parameter.
+    replacements: Replacements = IdentityDict()
+    done: Things = NOTHING  # modules whose parameters and buffers a method has seen to
+    elsewhere: dict[Goal, list[Module]] = {}  # those of them whose weights did not go to the goal
+    told_to_stay: Things = NOTHING  # tensors
+    keeps_dtype: Things = NOTHING  # the plan's, their copies, and what was given another dtype
+    uncast: Things = NOTHING  # plain attributes that were moved with no word on their dtype
+    modules_to_cast: list[Module] = []  # their `to` has no way to take a dtype
+    results_to_cast: list[ResultsToCast] = []
+
+
+def run_overrides(plan: Plan, copier: Copier, transaction: Transaction) -> Outcome:
+    request = plan.request
+    if not (plan.methods.has_calls or (plan.graph.unregistered and plan.steps)):
+        return Outcome()
+    behind = walk(*plan.methods.objects, leave=request.running, reach=Reach.EXPOSED)
+    transaction.spill.allow(behind, request.goal, request.target)
+    paths = Paths(plan.graph, behind, name_root=request.name_root)
+    try:
+        return _run(plan, behind, paths, copier, transaction)
+    except BaseException as error:
+        name_culprit(error, paths, request.target)
+        raise
+
+
+def _run(
+    plan: Plan, behind: Graph, paths: Paths, copier: Copier, transaction: Transaction
+) -> Outcome:
+    graph, undo = plan.graph, transaction.undo
+    converter = Converter(plan, behind, paths, copier, undo)
+    all_modules = descendants([*graph.modules, *behind.modules])
+    lineage = Lineage(all_modules, copier)
+    objects = ObjectsWithTo(behind, converter, lineage)
+    results = objects.run(undo, paths, may_fail=bool(plan.request.late))
+    modules = ModulesWithMethods(plan, converter, lineage)
+    modules.run()
+
+    under_methods = modules.done | (all_modules if behind.roots else ())
+    parameters = lineage.restore_identities(under_methods, converter.successors)
+    # `Module.to` moves the weights of a plain module, whatever a neighbour's method does to them.
+    plain = graph.reached_by_torch() - modules.done if converter.told_to_stay else NOTHING
+    return Outcome(
+        results | converter.successors.replaced | parameters,
+        modules.done,
+        modules.elsewhere(),
+        converter.told_to_stay - (tensor for m in plain for _, tensor in registered_in(m)),
+        converter.keeps_dtype,
+        converter.uncast,
+        modules.left_to_cast,
+        objects.to_cast(results),
+    )

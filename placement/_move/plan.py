@@ -1,0 +1,66 @@
+"""Phase 2: decides what becomes of everything in a graph, or refuses. It changes nothing."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from placement._move.goal import Goal
+from placement._move.request import Request
+from placement._move.rules import casts, holders, hooks, refusals
+from placement._move.rules.methods import OwnMethods, own_methods
+from placement._move.rules.tensors import Mover, Step, TensorRules
+from placement._walk.graph import Graph, Note
+from placement._walk.identity import NOTHING, IdentityDict, Things
+from placement._walk.paths import Paths
+
+
+class Plan(NamedTuple):
+    request: Request
+    graph: Graph
+    paths: Paths
+    methods: OwnMethods  # those to call
+    steps: IdentityDict[Tensor, Step]  # for each tensor that changes
+    staying: Things  # tensors that stay even if an own method sends them
+    keeps_dtype: Things  # tensors, and holders of tensors, that are never cast
+    arrays: list[Any]  # those that become tensors
+    notes: list[Note]  # each with the value that it is to have
+    hooked: list[Any]  # containers that a hook uses, which therefore change in place
+
+    def goal_for(self, thing: object) -> Goal:
+        goal = self.request.goal
+        return goal.uncast() if thing in self.keeps_dtype else goal
+
+    def moved_by(self, mover: Mover) -> list[Step]:
+        return [step for _, step in self.steps.items() if step.mover is mover]
+
+    def plain_modules(self) -> list[Module]:
+        """Those whose parameters and buffers no own method sees to."""
+        return [module for module in self.graph.modules if module not in self.methods.covered]
+
+
+def make_plan(graph: Graph, request: Request) -> Plan:
+    paths = Paths(graph, name_root=request.name_root)
+    keeps_dtype = NOTHING
+    if request.goal.dtype:
+        keeps_dtype = casts.never_cast(graph, request.options.keep_dtype, request.keeps_dtype)
+    methods = own_methods(graph, request, keeps_dtype)
+    rules = TensorRules(graph, request, methods, keeps_dtype)
+    steps = rules.steps()
+    if request.only is None:
+        refusals.refuse(graph, list(steps.values()), paths)
+        holders.warn_of_referenced(graph, request.goal, paths)
+    return Plan(
+        request,
+        graph,
+        paths,
+        methods,
+        steps,
+        rules.staying if methods.has_calls or graph.unregistered else NOTHING,
+        keeps_dtype,
+        holders.arrays_to_convert(graph, request),
+        holders.new_notes(graph, request, keeps_dtype),
+        hooks.containers_in_use(graph, request, paths),
+    )

@@ -1,0 +1,65 @@
+"""What one round of the five phases is asked to do, and phase 1: the walk that it calls for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch.nn import Module
+
+from placement._device import Device
+from placement._move.goal import Goal
+from placement._move.options import Options
+from placement._move.overrides import calls
+from placement._walk.graph import Graph
+from placement._walk.identity import NOTHING, IdentityDict, Replacements, Things
+from placement._walk.walk import Ownership, walk
+
+
+class Request(NamedTuple):
+    roots: Sequence[Any]
+    target: Device
+    options: Options
+    goal: Goal  # the target and `options.dtype`, but for a late cast or a part that went elsewhere
+    name_root: Callable[[Any], str] | None = None  # for paths in messages
+
+    # What the walk enters
+    built: Ownership | None = None  # for what `@place` has just constructed
+    leave: Things = NOTHING  # parts that have been placed already
+    closed: Things = NOTHING  # modules whose plain attributes go elsewhere
+    running: Things = NOTHING  # objects whose own `to` has called us
+
+    # What was decided earlier in the same call. `rounds.py` fills these in.
+    only: Things | None = None  # all that may still change, once own methods have had their turn
+    late: Sequence[Any] = ()  # those whose `to` torch never calls, so that we try it last
+    staying: Things = NOTHING  # tensors that an own method has told to stay
+    keeps_dtype: Things = NOTHING  # tensors, and holders of tensors, that are never cast
+    warn_if_rounded: Things = NOTHING  # data that plain `.to` would not have cast
+    replacements: Replacements = IdentityDict()  # what own methods have made of things
+
+    @staticmethod
+    def to(target: Device, roots: Sequence[Any], options: Options) -> Request:
+        goal = Goal(target.torch_device, options.dtype, target.has_float64)
+        return Request(roots, target, options, goal, running=calls.running())
+
+    def as_a_cast(self) -> Request:
+        return self._replace(goal=self.goal.on(None))
+
+    def may_change(self, thing: object) -> bool:
+        return self.only is None or thing in self.only
+
+    def walk(self) -> Graph:
+        return walk(
+            *self.roots,
+            skip_keys=self.options.skip_keys,
+            leave=self.leave,
+            closed=self.closed,
+            built=self.built,
+            enters=self._enters,
+        )
+
+    def _enters(self, thing: Any) -> bool:
+        """Asked of modules, and of objects with their own `to`, which a cast does not call."""
+        if issubclass(type(thing), Module):
+            return not self.target.trace_mover(thing)
+        return self.goal.device is None or thing in self.running

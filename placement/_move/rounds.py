@@ -1,0 +1,74 @@
+"""Turns what own methods did into requests for what is still to do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from placement._move.overrides.objects import ResultsToCast
+from placement._move.overrides.outcome import Outcome
+from placement._move.plan import Plan
+from placement._move.request import Request
+from placement._walk.identity import NOTHING, IdentityDict, IdentitySet, Replacements, Things
+
+
+def cast_of_results(plan: Plan, outcome: Outcome, group: ResultsToCast) -> Request:
+    originals = IdentityDict((result, original) for original, result in group.results.items())
+    return _cast(plan, [*group.results.values()], outcome.keeps_dtype)._replace(
+        options=plan.request.options._replace(arrays=False),
+        name_root=lambda result: plan.paths.verbatim(originals[result]),
+        built=group.built,
+        leave=group.leave,
+        warn_if_rounded=group.warn_if_rounded,
+    )
+
+
+def what_is_left(plan: Plan, outcome: Outcome, cast_results: Replacements) -> Request:
+    """The rest of this round. What a method has made or put somewhere, it did on purpose."""
+    request = plan.request
+    old = filter(request.may_change, plan.graph.everything())
+    replacements = outcome.replacements | cast_results
+    return request._replace(
+        only=IdentitySet([*old, *outcome.uncast]) - [*outcome.done, *outcome.told_to_stay],
+        late=(),
+        closed=request.closed | (m for group in outcome.elsewhere.values() for m in group),
+        staying=request.staying | outcome.told_to_stay,
+        keeps_dtype=outcome.keeps_dtype,
+        replacements=IdentityDict(pair for pair in replacements.items() if pair[0] is not pair[1]),
+    )
+
+
+def further_rounds(
+    first: Plan, outcome: Outcome, last: Plan, roots: Sequence[Any], keeps_dtype: Things
+) -> Iterator[Request]:
+    """Those that follow the commit of `last`, which gave `roots`."""
+    request = last.request._replace(keeps_dtype=keeps_dtype, replacements=IdentityDict())
+    graph, kept_back = first.graph, IdentitySet[Any]()
+
+    # Plain attributes go where their module's weights went.
+    for goal, modules in outcome.elsewhere.items():
+        kept_back.update(modules if goal.device is None else ())
+        if goal.device or goal.dtype:
+            yield request._replace(
+                roots=modules,
+                goal=goal,
+                name_root=first.paths.verbatim,
+                closed=IdentitySet(graph.modules) - modules,
+                only=graph.everything() - [*graph.modules, *request.staying],
+            )
+
+    # A `to` that torch never calls runs once the tensors around it have moved.
+    if late := [
+        thing for thing in first.methods.late if thing in last.graph and thing not in kept_back
+    ]:
+        yield request._replace(roots=roots, closed=NOTHING, only=NOTHING, late=late)
+
+    if outcome.modules_to_cast:
+        cast = _cast(first, outcome.modules_to_cast, keeps_dtype)
+        yield cast._replace(name_root=first.paths.verbatim, leave=request.leave)
+
+
+def _cast(plan: Plan, roots: Sequence[Any], keeps_dtype: Things) -> Request:
+    """For what has moved itself, and knows nothing of `dtype=`."""
+    request = Request.to(plan.request.target, roots, plan.request.options)
+    return request.as_a_cast()._replace(keeps_dtype=keeps_dtype)

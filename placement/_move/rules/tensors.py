@@ -1,0 +1,118 @@
+"""Who moves each tensor, and to which device and dtype."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+from torch import Tensor
+
+from placement._move.goal import Goal
+from placement._move.request import Request
+from placement._move.rules.methods import OwnMethods
+from placement._walk.graph import Graph, descendants, registered_in
+from placement._walk.identity import IdentityDict, IdentitySet, Things
+from placement._walk.leaf import Leaf, Role
+
+
+class Mover(Enum):
+    OWN_METHOD = auto()  # the `to` or `_apply` of its module, which may decide otherwise
+    IN_PLACE = auto()  # we give it new data, and it stays the same object
+    COPY = auto()  # we put a copy in its holders
+
+
+class Step(NamedTuple):
+    leaf: Leaf
+    mover: Mover
+    goal: Goal
+
+
+class TensorRules:
+    def __init__(
+        self, graph: Graph, request: Request, methods: OwnMethods, keeps_dtype: Things
+    ) -> None:
+        self._graph, self._request = graph, request
+        self._methods, self._keeps_dtype = methods, keeps_dtype
+
+    def mover_of(self, leaf: Leaf) -> Mover | None:
+        """None for a tensor that stays. The first rule that applies decides."""
+        tensor, request = leaf.tensor, self._request
+        keeps_identity = leaf.role in (Role.WEIGHT, Role.TRAINED)
+        if leaf.is_at_home:  # an optimizer's step count, say
+            return None
+        if leaf.role is Role.OPTIMIZED:  # its model was not passed
+            return None
+        if tensor in request.replacements:
+            return None
+        # A skipped buffer may also be a plain attribute, and that holder can get a copy.
+        if tensor in self.staying and (keeps_identity or leaf.is_registered or tensor.is_meta):
+            return None
+        is_loose = self._graph.links_to(tensor) and request.may_change(tensor)
+        if leaf.is_registered and not self._is_in_a_plain_module(leaf):
+            if request.only is None:  # that method has yet to run
+                return Mover.OWN_METHOD
+            if leaf.role is Role.WEIGHT or not is_loose:  # it has kept this back
+                return None
+        elif not (leaf.is_registered or is_loose):
+            return None
+        return Mover.IN_PLACE if keeps_identity else Mover.COPY
+
+    def goal_of(self, leaf: Leaf) -> Goal:
+        goal = self._request.goal
+        return goal.uncast() if leaf.tensor in self._keeps_dtype else goal
+
+    def steps(self) -> IdentityDict[Tensor, Step]:
+        graph, changes = self._graph, self._request.goal.changes
+        steps: IdentityDict[Tensor, Step] = IdentityDict()
+
+        def add(leaf: Leaf, mover: Mover | None, goal: Goal) -> None:
+            if mover and goal.changes(leaf.tensor):
+                steps[leaf.tensor] = Step(leaf, mover, goal)
+
+        for leaf in [leaf for leaf in graph.leaves.values() if changes(leaf.tensor)]:
+            add(leaf, self.mover_of(leaf), self.goal_of(leaf))
+        for leaf in graph.leaves.values() if graph.modules and graph.optimizers else ():
+            if isinstance(leaf.holder, Tensor) and (goal := self._beside_parameter(leaf, steps)):
+                steps.pop(leaf.tensor, None)
+                add(leaf, self.mover_of(leaf), goal)
+        for leaf in graph.gradients().values() if steps else ():
+            if leaf.holder in steps and steps[leaf.holder].mover is not Mover.COPY:
+                add(leaf, steps[leaf.holder].mover, self.goal_of(leaf))
+        return steps
+
+    def _beside_parameter(self, state: Leaf, steps: IdentityDict[Tensor, Step]) -> Goal | None:
+        """An optimizer's state stays with a parameter that does not get to the goal."""
+        parameter, goal = (
+            self._request.replacements.get(state.holder, state.holder),
+            self._request.goal,
+        )
+        wanted = goal.uncast() if state.holder in self._keeps_dtype else goal
+        if parameter in steps or not wanted.differs(parameter):
+            return None
+        beside = self.goal_of(state).on(parameter.device)
+        return beside if parameter.dtype is goal.dtype else beside.uncast()
+
+    def _is_in_a_plain_module(self, leaf: Leaf) -> bool:
+        return leaf.holder not in self._methods.covered or leaf.tensor in self._in_plain_modules
+
+    @cached_property
+    def _in_plain_modules(self) -> Things:
+        """A tied weight is in several modules, of which its leaf names one."""
+        plain = (module for module in self._graph.modules if module not in self._methods.covered)
+        return IdentitySet(tensor for module in plain for _, tensor in registered_in(module))
+
+    @cached_property
+    def staying(self) -> Things:
+        """Templates on `meta`, and the weights that the walk skipped but `_apply` comes to."""
+        graph, request = self._graph, self._request
+        staying = IdentitySet(request.staying)
+        if request.goal.device and request.goal.device.type != "meta":
+            staying.update(graph.templates())
+        has_gaps = request.options.skip_keys or request.leave or graph.with_own_to
+        for module in descendants(graph.modules) if has_gaps else ():
+            for _, tensor in registered_in(module):
+                if not ((leaf := graph.leaf_of(tensor)) and leaf.is_registered):
+                    has_grad = tensor.is_leaf and tensor.grad is not None
+                    staying.update([tensor, tensor.grad] if has_grad else [tensor])
+        return staying

@@ -1,0 +1,19 @@
+"""What `prefetch` must know of a move, to keep its memory safe across streams."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+
+class TouchedTensors:
+    """The tensors that a move may have read, and those that it may have made."""
+
+    def __init__(self) -> None:
+        self.sources: list[Tensor] = []
+        self.results: list[Tensor] = []
+
+    def add(self, sources: Iterable[Tensor], results: Iterable[Tensor]) -> None:
+        self.sources += sources
+        self.results += results

@@ -1,0 +1,89 @@
+"""A set and a dict that tell their keys apart by identity, and hold them alive.
+
+Users' objects may be unhashable or compare by value. A bare `id` would not do either: once its
+object is freed, a new one can take its number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, KeysView, MutableMapping, Set
+from typing import Any, TypeVar
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+
+
+class IdentitySet(Set[_K]):
+    """In order of insertion. `|=` makes a new set, so only `add` and `update` change one."""
+
+    __slots__ = ("_members",)
+
+    def __init__(self, members: Iterable[_K] = ()) -> None:
+        self._members = {id(member): member for member in members}
+
+    def __contains__(self, thing: object) -> bool:
+        return id(thing) in self._members
+
+    def __iter__(self) -> Iterator[_K]:
+        return iter(self._members.values())
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __or__(self, other: Iterable[Any]) -> IdentitySet[Any]:
+        return IdentitySet([*self, *other])
+
+    def __and__(self, other: Iterable[Any]) -> IdentitySet[_K]:
+        return IdentitySet(filter(self.__contains__, other))
+
+    def __sub__(self, other: Iterable[Any]) -> IdentitySet[_K]:
+        unwanted = IdentitySet(other)
+        return IdentitySet(member for member in self if member not in unwanted)
+
+    @property
+    def ids(self) -> KeysView[int]:
+        """For a hot loop."""
+        return self._members.keys()
+
+    def add(self, member: _K) -> None:
+        self._members[id(member)] = member
+
+    def update(self, members: Iterable[_K]) -> None:
+        for member in members:
+            self._members[id(member)] = member
+
+
+class IdentityDict(MutableMapping[_K, _V]):
+    __slots__ = ("_pairs",)
+
+    def __init__(self, pairs: Iterable[tuple[_K, _V]] = ()) -> None:
+        self._pairs = {id(key): (key, value) for key, value in pairs}
+
+    def __contains__(self, key: object) -> bool:
+        return id(key) in self._pairs
+
+    def __getitem__(self, key: _K) -> _V:
+        return self._pairs[id(key)][1]
+
+    def __setitem__(self, key: _K, value: _V) -> None:
+        self._pairs[id(key)] = key, value
+
+    def __delitem__(self, key: _K) -> None:
+        del self._pairs[id(key)]
+
+    def __iter__(self) -> Iterator[_K]:
+        return (key for key, _ in self._pairs.values())
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def __or__(self, other: IdentityDict[Any, Any]) -> IdentityDict[Any, Any]:
+        return IdentityDict([*self.items(), *other.items()])
+
+    def items(self) -> Iterable[tuple[_K, _V]]:  # type: ignore[override]
+        return self._pairs.values()
+
+
+Things = IdentitySet[Any]
+Replacements = IdentityDict[Any, Any]  # for each old object, what takes its place
+NOTHING: Things = IdentitySet()

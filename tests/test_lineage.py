@@ -1,0 +1,239 @@
+"""An own method may tie, untie or replace weights. The right result is what CUDA's `.to` gives."""
+
+import contextlib
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from placement import device_of, to_device
+from tests.support import CPU, Box, numbers, warns_once
+
+
+class Language(nn.Module):
+    """The embedding holds ones. So does the head if it is tied, and otherwise threes."""
+
+    def __init__(self, *, tied):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(2, 1), nn.Linear(1, 2, bias=False)
+        nn.init.constant_(self.embed.weight, 1)
+        nn.init.constant_(self.head.weight, 3)
+        if tied:
+            self.head.weight = self.embed.weight
+
+
+def in_its_to(change, *, tied):
+    class Changing(Language):
+        def to(self, device):
+            super().to(device)
+            change(self)
+            return self
+
+    model = Changing(tied=tied)
+    return model, model
+
+
+def in_its_apply(change, *, tied):
+    class Changing(Language):
+        def _apply(self, fn, recurse=True):
+            super()._apply(fn, recurse)
+            change(self)
+            return self
+
+    model = Changing(tied=tied)
+    return model, model
+
+
+def in_a_childs_to(change, *, tied):
+    model, _ = in_its_to(change, tied=tied)
+    return model, nn.Sequential(model)
+
+
+def in_a_pipelines_to(change, *, tied):
+    class Pipeline(Box):
+        def to(self, device):
+            change(self.model.to(device))
+
+    model = Language(tied=tied)
+    return model, Pipeline(model=model)
+
+
+def in_a_neighbours_to(change, *, tied):
+    class Neighbour:
+        def to(self, device):
+            change(model.to(device))
+
+    model = Language(tied=tied)
+    return model, (model, Neighbour())
+
+
+each_way = pytest.mark.parametrize(
+    "way", [in_its_to, in_its_apply, in_a_childs_to, in_a_pipelines_to, in_a_neighbours_to]
+)
+
+
+def values(tensor):
+    return tensor.flatten().tolist()
+
+
+@each_way
+def test_weights_that_are_tied_stay_tied(way, device):
+    model, passed = way(lambda m: setattr(m.head, "weight", m.embed.weight), tied=False)
+    embedding = model.embed.weight
+    to_device(passed, device)
+    assert model.head.weight is model.embed.weight is embedding
+    assert values(embedding) == [1, 1]
+
+
+@each_way
+@pytest.mark.parametrize(
+    ("derive", "value"),
+    [(lambda w: w * 2, 2), (lambda w: w.detach().clone(), 1), (lambda w: w.data, 1)],
+    ids=["computed", "cloned", "the same data"],
+)
+def test_weights_that_are_untied_stay_untied(derive, value, way, device):
+    def untie(model):
+        model.head.weight = nn.Parameter(derive(model.embed.weight))
+
+    model, passed = way(untie, tied=True)
+    embedding = model.embed.weight
+    to_device(passed, device)
+    assert model.embed.weight is embedding is not model.head.weight
+    assert values(embedding) == [1, 1]
+    assert values(model.head.weight) == [value] * 2
+
+
+@each_way
+def test_weights_that_change_places_keep_their_values(way, device):
+    def exchange(model):
+        model.head.weight, model.embed.weight = model.embed.weight, model.head.weight
+
+    model, passed = way(exchange, tied=False)
+    head = model.head.weight
+    to_device(passed, device)
+    assert model.embed.weight is head
+    assert values(head) == [3, 3]
+
+
+@each_way
+def test_a_fresh_parameter_does_not_overwrite_the_one_whose_name_it_takes(way, device):
+    def renew(model):
+        model.head.weight = nn.Parameter(torch.zeros_like(model.head.weight))
+
+    model, passed = way(renew, tied=False)
+    old = model.head.weight
+    to_device(passed, device)
+    assert values(old) == [3, 3]
+    assert values(model.head.weight) == [0, 0]
+
+
+def test_a_copy_taken_before_the_move_shares_no_memory(device):
+    class Untying(Language):
+        def to(self, device):
+            self.head.weight = nn.Parameter(self.embed.weight.to(device))
+            return super().to(device)
+
+    model = to_device(Untying(tied=True), device)
+    model.head.weight.data.zero_()
+    assert values(model.embed.weight) == [1, 1]
+
+
+class Rewrapping(Language):
+    convert = staticmethod(lambda weight, device: weight.to(device))
+
+    def to(self, device):
+        for layer in self.children():
+            layer.weight = nn.Parameter(self.convert(layer.weight, device))
+        self.listed = [self.head.weight]
+        return self
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda weight, device: weight.to(device),
+        lambda weight, device: weight.data.to(device),
+        lambda weight, device: weight.detach().half().to(device).float(),
+    ],
+)
+def test_a_parameter_converted_from_an_old_one_stands_for_it(convert, tied, device_or_meta):
+    model = Rewrapping(tied=tied)
+    model.convert, embedding, head = convert, model.embed.weight, model.head.weight
+    to_device(model, device_or_meta)
+    assert model.embed.weight is embedding
+    assert model.head.weight is model.listed[0] is head
+    assert device_of(model) == device_or_meta
+
+
+def test_a_converted_parameter_that_is_then_changed_is_not_tied_again(device):
+    class Doubling(Rewrapping):
+        def to(self, device):
+            super().to(device).head.weight.data.mul_(2)
+
+    model = to_device(Doubling(tied=True), device)
+    assert values(model.embed.weight) == [1, 1]
+    assert values(model.head.weight) == [2, 2]
+
+
+def test_a_converted_parameter_that_is_frozen_is_a_new_one(device_or_meta):
+    class Freezing(nn.Linear):
+        def to(self, device):
+            self.weight = nn.Parameter(self.weight.to(device), requires_grad=False)
+
+    layer = Freezing(1, 1)
+    old = layer.weight
+    assert not to_device(layer, device_or_meta).weight.requires_grad
+    assert old.device == CPU
+
+
+@each_way
+def test_an_optimizer_made_by_the_method_holds_the_models_parameters(way, device_or_meta):
+    made = []
+    model, passed = way(lambda m: made.append(torch.optim.SGD(m.parameters(), lr=1)), tied=True)
+    to_device(passed, device_or_meta)
+    assert made[-1].param_groups[0]["params"][0] is model.head.weight
+
+
+@each_way
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_a_parameter_that_torch_must_replace_stays_tied_and_linked(has_grad, way):
+    model, passed = way(lambda _: None, tied=True)
+    model.embed.weight.grad = numbers(2, 1) if has_grad else None
+    optimizer = torch.optim.Adagrad(model.parameters())
+    held = weakref.ref(model.embed.weight)
+    with warns_once("stale"):
+        to_device((passed, optimizer), "meta")
+    assert model.head.weight is model.embed.weight is not held()
+    assert optimizer.param_groups[0]["params"][0] is model.head.weight
+    assert model.head.weight in optimizer.state
+
+
+@each_way
+def test_a_gradient_comes_along(way, device):
+    model, passed = way(lambda _: None, tied=True)
+    model.embed.weight.grad = numbers(2, 1)
+    grad = to_device(passed, device) and model.head.weight.grad
+    assert (grad.device, values(grad)) == (device, [1, 2])
+
+
+@contextlib.contextmanager
+def future(flag):
+    getattr(torch.__future__, flag)(True)
+    try:
+        yield
+    finally:
+        getattr(torch.__future__, flag)(False)
+
+
+@pytest.mark.parametrize("way", [in_its_to, lambda _, tied: [Language(tied=tied)] * 2])
+@pytest.mark.parametrize("verb", ["overwrite", "swap"])
+def test_torchs_other_ways_to_convert_keep_parameters_too(verb, way, device):
+    model, passed = way(lambda _: None, tied=True)
+    weight = model.embed.weight
+    weight.grad = numbers(2, 1)
+    with future(f"set_{verb}_module_params_on_conversion"):
+        to_device(passed, device)
+    assert model.head.weight is model.embed.weight is weight
+    assert (weight.grad.device, values(weight.grad)) == (device, [1, 2])
