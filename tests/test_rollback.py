@@ -258,3 +258,66 @@ def test_a_model_moves_on_another_thread(device_or_meta):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         moved = pool.submit(to_device, trained(NetWithOwnTo), device_or_meta).result()
     assert device_of(moved) == device_or_meta
+
+
+def rescaled(layer):
+    layer.weight.data = layer.weight.data * 2
+
+
+def transposed(layer):
+    layer.weight.data = layer.weight.data.t()
+
+
+def quantised(layer):
+    layer.weight.requires_grad_(False).data = layer.weight.data.char()
+
+
+def made_trainable(layer):
+    layer.ids.data = layer.ids.float()
+    layer.ids.requires_grad_()
+
+
+def with_other_data_everywhere(layer):
+    for tensor in (layer.weight.grad, layer.table, layer.ids):
+        tensor.data = tensor.data + 1
+
+
+@pytest.mark.parametrize(
+    "change", [rescaled, transposed, quantised, made_trainable, with_other_data_everywhere]
+)
+def test_data_that_an_own_method_replaced_on_the_same_device_is_put_back(change, device):
+    class Changing(nn.Linear):
+        def to(self, device):
+            change(self)
+            raise ZeroDivisionError
+
+    def state():
+        tensors = layer.weight, layer.weight.grad, layer.table, layer.ids
+        return [(t.dtype, t.requires_grad, t.data_ptr(), t.tolist()) for t in tensors]
+
+    layer = Changing(2, 2)
+    layer.weight.grad, layer.table = numbers(2, 2), numbers()
+    layer.register_buffer("ids", torch.arange(3))
+    before = state()
+    with pytest.raises(ZeroDivisionError):
+        to_device(layer, device)
+    assert state() == before
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_tensors_with_no_storage_to_compare_are_put_back():
+    class Odd(nn.LazyLinear):
+        def to(self, device):
+            self(numbers())
+            self.links.data = self.links.data * 2
+            raise ZeroDivisionError
+
+    layer = Odd(1)
+    layer.links, layer.rows = numbers().to_sparse(), numbers(2, 2).to_sparse_csr()
+    layer.ragged = torch.nested.nested_tensor([numbers(1), numbers(2)])
+    layer.result = numbers().requires_grad_().to_sparse()
+    with pytest.raises(ZeroDivisionError):
+        to_device(layer, "meta")
+    assert layer.weight.shape == (1, 3)
+    assert layer.links.to_dense().tolist() == [1, 2, 3]
+    assert layer.result.grad_fn is not None

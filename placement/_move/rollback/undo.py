@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from placement._move.parameters import give_data, renew_rnn_weights
 from placement._move.plan import Plan
 from placement._move.rollback import interrupts
 from placement._move.rules.tensors import Mover
+from placement._move.views import view_of
 from placement._torch import has_own_to
 from placement._walk.contents import Contents
 from placement._walk.graph import Graph, descendants
@@ -24,27 +26,39 @@ class SavedTensor:
     """It keeps the old data alive, so that restoring needs no memory."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.data = tensor, tensor.data
+        self.tensor, self.data, self.cls = tensor, tensor.data, type(tensor)
+        self.requires_grad = tensor.requires_grad
         self.grad = tensor.grad if tensor.is_leaf else None
         # A subclass's own `to` may quantise it in place, and note that in its attributes.
         self.attributes = dict(vars(tensor)) if has_own_to(tensor) else None
 
     def restore_data(self) -> None:
-        if _kind(self.tensor) != _kind(self.data) or self.attributes is not None:
-            give_data(self.tensor, self.data)
+        tensor = self.tensor
+        if self._has_other_data():
+            if tensor.requires_grad and not self.requires_grad:  # or it would take no integers
+                tensor.requires_grad = False
+            with suppress(NotImplementedError):  # a layout whose data cannot have been replaced
+                give_data(tensor, self.data)
+        if tensor.requires_grad != self.requires_grad and tensor.is_leaf:
+            tensor.requires_grad = self.requires_grad
         if self.attributes is not None:
-            vars(self.tensor).clear()
-            vars(self.tensor).update(self.attributes)
+            vars(tensor).clear()
+            vars(tensor).update(self.attributes)
+
+    def _has_other_data(self) -> bool:
+        if type(self.tensor) is not self.cls:  # a lazy one that got its data, and has lost its hook
+            return False
+        view = view_of(self.tensor)
+        if view is not None and view == view_of(self.data):
+            return False
+        # Where torch shows no storage we cannot tell, and a swap would cut a result off its graph.
+        return view is not None or self.tensor.is_leaf
 
     def restore_grad(self) -> None:
         tensor, grad = self.tensor, self.grad
         if tensor.is_leaf and tensor.grad is not grad:
             is_spilled = grad is not None and grad.device != tensor.device
             tensor.grad = None if is_spilled else grad
-
-
-def _kind(tensor: Tensor) -> object:
-    return tensor.device, tensor.dtype
 
 
 class SavedModule:
