@@ -237,3 +237,80 @@ def test_what_the_user_also_holds_is_never_parked(make, hold):
     with pytest.raises(torch.OutOfMemoryError):
         to_device(model, device, dtype=HALF)
     assert {(row.device, row.dtype) for row in where((model, held))} == {(device, SINGLE)}
+
+
+def a_live_loss(model):
+    return model(torch.ones(1, 64, device=model[0].weight.device, requires_grad=True)).sum()
+
+
+def views_of_half_of_it(model):
+    return [layer.weight.detach()[0] for layer in model[::2]]
+
+
+def one_flat_buffer(model):
+    weights = [weight.detach().cpu() for weight in model.parameters()]
+    device = model[0].weight.device
+    for weight in model.parameters():
+        weight.data = torch.empty(0, device=device)
+    for weight, part in zip(model.parameters(), torch.stack(weights).to(device), strict=True):
+        weight.data = part
+
+
+@pytest.mark.parametrize("keep_parameters", [True, False])
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: WithOwnTo({"body": model})])
+@pytest.mark.parametrize(
+    "share", [nn.Module.state_dict, a_live_loss, views_of_half_of_it, one_flat_buffer]
+)
+def test_a_cast_of_shared_storage_that_fails_is_undone(share, wrap, keep_parameters):
+    class Interrupting(nn.Module):
+        def to(self, device):
+            raise torch.OutOfMemoryError
+
+    model, device = filling_a_device(layers, keep_parameters=keep_parameters)
+    before, held = values(model), share(model)
+    addresses = [layer.weight.data_ptr() for layer in model[::2]]
+    with pytest.raises(torch.OutOfMemoryError):
+        to_device(nn.Sequential(wrap(model), Interrupting()), device, dtype=HALF)
+    assert values(model) == before
+    assert [layer.weight.data_ptr() for layer in model[::2]] == addresses
+    del held
+
+
+def test_a_loss_can_still_go_backward_after_a_cast_that_failed():
+    model, device = filling_a_device(layers)
+    loss = a_live_loss(model)
+    with pytest.raises(torch.OutOfMemoryError):
+        to_device(model, device, dtype=HALF)
+    start_simulator()
+    loss.backward()
+    assert model[0].weight.grad.device == device
+
+
+def test_a_weight_that_an_own_to_only_takes_a_cast_of_stays_on_the_device():
+    class Sampling(nn.Sequential):
+        def to(self, device, dtype=None):
+            self.samples = [layer.weight.to(device, dtype) for layer in self]
+
+    model, device = filling_a_device(layers)
+    with pytest.raises(torch.OutOfMemoryError):
+        to_device(Sampling(*model), device, dtype=HALF)
+    assert device_of(model) == device
+
+
+@pytest.mark.parametrize("keep_parameters", [True, False])
+def test_gradients_of_a_plain_model_survive_a_cast_on_a_full_device(keep_parameters):
+    model, device = filling_a_device(lambda: trained().body, keep_parameters=keep_parameters)
+    expected = [(device, HALF, torch.tensor(v).to(HALF).tolist()) for _, _, v in values(model)]
+    assert values(to_device(model, device, dtype=HALF)) == expected
+
+
+def test_a_cast_frees_the_old_data_without_the_garbage_collector(sim):
+    model = to_device(trained(), 1)
+    gc.collect()
+    gc.disable()
+    try:
+        before = torch.sim.memory_allocated(1)
+        to_device(model, 1, dtype=HALF)
+        assert before - torch.sim.memory_allocated(1) == 20 * 64 * 64 * 4
+    finally:
+        gc.enable()

@@ -23,6 +23,7 @@ from placement._walk.leaf import is_trainable
 
 # Running out of memory is slow, as the allocator first empties its cache.
 _BYTES_AT_A_TIME = 2**30
+_users_of = getattr(torch._C, "_storage_Use_Count", None)  # torch 2.4 has it only in GPU builds
 
 
 class _Cast(NamedTuple):
@@ -66,7 +67,7 @@ class HostSpill:
                 give_data(original, due)
             views = [self._old_data(original), None if original in self._trained else original]
             old = [t for t in views if t is not None and (t.device, t.dtype) == (device, old_dtype)]
-            if old:
+            if old and _are_its_only_users(old):
                 self._spilled.append((old, device))
                 _send(old, torch.device("cpu"))
                 freed += old[0].nbytes
@@ -94,6 +95,17 @@ def _held_elsewhere(graph: Graph) -> list[Any]:
     known.update(key for key, leaf in graph.leaves.items() if leaf.is_registered)
     extra = {key: sys.getrefcount(things[key]) - known[key] for key in things}
     return [things[k] for k in things if extra[k] != extra[0] and k not in graph.in_place.ids]
+
+
+def _are_its_only_users(views: list[Tensor]) -> bool:
+    """Spilling a storage that something else shares frees nothing, and it could not come back.
+
+    A live loss may share it, or a `state_dict()`, or the other parts of one flat buffer.
+    """
+    if _users_of is None or any(view._use_count() > 1 for view in views):  # as a graph's are
+        return False
+    storage = views[0].untyped_storage()  # which counts as a user itself
+    return bool(_users_of(storage._cdata) == len(views) + 1)
 
 
 def _send(views: list[Tensor], device: torch.device) -> None:
