@@ -70,7 +70,9 @@ test-broken-packages: $(VENV)/.has-tools $(ENVS)/broken/.ready
 test-pretrained: $(VENV)/.has-tools
 	$(BIN)/python -m pytest -m stack tests/stacks/test_pretrained.py $(ARGS)
 
-test-libraries: $(VENV)/.has-libraries
+# torchvision imports only beside the CUDA build.
+test-libraries: $(VENV)/.has-libraries $(ENVS)/cuda/.ready
+	$(ENVS)/cuda/bin/python -m pytest -m stack tests/stacks/test_torchvision.py $(ARGS)
 	$(BIN)/python -m pytest -m stack tests/stacks/test_libraries.py \
 		tests/stacks/test_beside_the_simulator.py $(ARGS)
 
@@ -103,8 +105,8 @@ $(VENV)/.has-libraries: requirements-libraries.txt $(VENV)/.has-tools
 # nvidia-cuda-crt has headers that the runtime's stand-in needs.
 $(ENVS)/cuda/.ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet torch==2.14.1 'nvidia-cuda-crt==13.0.*' \
-		-r requirements-dev.txt -e .
+	$(@D)/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
+		'nvidia-cuda-crt==13.0.*' -r requirements-dev.txt -e .
 	touch $@
 
 # torch_xla needs a shared libpython, which conda's Python has.

@@ -377,3 +377,30 @@ def test_a_model_with_an_outdated_device_map_moves(device_or_meta):
     model = nn.Linear(2, 2)
     model.hf_device_map = {"weight": 0, "bias": 1}
     assert device_of(to_device(model, device_or_meta)) == device_or_meta
+
+
+class DefaultBoxGenerator(nn.Module):
+    __module__ = "torchvision.models.detection.anchor_utils"
+
+    def __init__(self):
+        super().__init__()
+        self._wh_pairs = [numbers()]
+
+
+def test_an_attribute_that_a_library_keeps_on_the_cpu_stays_there(device_or_meta):
+    class Extended(DefaultBoxGenerator):
+        pass
+
+    model = nn.Sequential(Extended())
+    model[0].added, model._wh_pairs = numbers(), numbers()
+    to_device(model, device_or_meta, dtype=torch.bfloat16)
+    assert [(row.path, row.dtype) for row in where(model) if row.device == CPU] == [
+        ("model.0._wh_pairs[0]", torch.float32)
+    ]
+    assert device_of(model) == device_or_meta
+
+
+def test_a_users_class_of_the_same_name_is_not_taken_for_the_librarys(device_or_meta):
+    model = type("DefaultBoxGenerator", (nn.Module,), {})()
+    model._wh_pairs = numbers()
+    assert to_device(model, device_or_meta)._wh_pairs.device == device_or_meta

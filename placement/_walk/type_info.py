@@ -26,6 +26,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset
 
 from placement._walk import own_to
+from placement._walk.left_attributes import left_attributes
 
 MAX_DEPTH = 1000
 
@@ -79,6 +80,7 @@ class TypeInfo:
         self.kind = self._kind(cls)
         self.is_rebuilt = self.is_immutable or self.kind == BACK_REFERENCE  # never written to
         self.own_to = _own_to(cls, self.kind)
+        self.left_attributes = left_attributes(cls) if self.kind == MODULE else frozenset()
         is_data = self.kind in (RECORD, OBJECT)
         # A copy would free the same resource twice, iterate on its own, or wake nobody.
         self.is_unique = is_data and (

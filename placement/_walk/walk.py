@@ -322,7 +322,13 @@ class _Walker:
             if name not in _MODULE_INTERNALS and type(attributes[name]) not in ATOMS
         ]
         if names and id(module) not in self._closed:
-            parts = [(name, attributes[name]) for name in sorted(names)]
+            left = () if context == _OUT_OF_REACH else TYPES[type(module)].left_attributes
+            self._helpers += (
+                _Deferred(module, ATTRIBUTE, name, attributes[name], depth)
+                for name in names
+                if name in left
+            )
+            parts = [(name, attributes[name]) for name in sorted(names) if name not in left]
             self._meet(module, ATTRIBUTE, self._unskipped(parts), context, depth)
 
     def _register(

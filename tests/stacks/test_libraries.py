@@ -1,5 +1,7 @@
 """`to_device` against plain `.to`, on small real objects from other libraries."""
 
+import pkgutil
+
 import pytest
 import torch
 from torch import nn
@@ -246,3 +248,17 @@ def test_an_ema_whose_online_model_is_someone_elses(gpu):
         ours, plain = both(make, gpu)
     assert differences(ours, plain) == ["/online_model/0/_parameters/weight"]
     assert differences(to_device(seeded(make), gpu, skip_keys="online_model"), plain) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("kandinsky:Kandinsky5TimeEmbeddings", (32, 8)),
+        ("kandinsky_s2v:KandinskyS2VTimeEmbeddings", (32, 8)),
+        ("kandinsky_s2v:KandinskyS2VRoPE1D", (16,)),
+        ("kandinsky_s2v:KandinskyS2VRoPE3D", ((8, 8, 8),)),
+    ],
+)
+def test_frequencies_that_diffusers_needs_in_float32(name, arguments, gpu):
+    kind = pkgutil.resolve_name(f"diffusers.models.transformers.transformer_{name}")
+    assert differences(*both(lambda: kind(*arguments), gpu, HALF)) == []

@@ -102,7 +102,8 @@ def _are_its_only_users(views: list[Tensor]) -> bool:
 
     A live loss may share it, or a `state_dict()`, or the other parts of one flat buffer.
     """
-    if _users_of is None or any(view._use_count() > 1 for view in views):  # as a graph's are
+    is_in_a_graph = any(view._use_count() > 1 for view in views)  # type: ignore[attr-defined]
+    if is_in_a_graph or _users_of is None:
         return False
     storage = views[0].untyped_storage()  # which counts as a user itself
     return bool(_users_of(storage._cdata) == len(views) + 1)

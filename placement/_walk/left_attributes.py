@@ -1,0 +1,29 @@
+"""Plain attributes of other libraries' modules that a move leaves, as `Module.to` does.
+
+Nothing about such a tensor tells it from one that its author forgot to register, so they are
+listed. Each was found by running the module after both kinds of move.
+"""
+
+from __future__ import annotations
+
+# By package and class. A subclass inherits its row, and its other attributes still move.
+_ROWS = {
+    # It computes on the CPU, and moves only its result.
+    "torchvision.DefaultBoxGenerator": ("_wh_pairs",),
+    # It takes only an input that is on their device.
+    "torchvision.LinearTransformation": ("transformation_matrix", "mean_vector"),
+    # They draw from the CPU's generator.
+    "torchvision._BaseMixUpCutMix": ("_dist",),
+    "torchvision.RandomResizedCrop": ("_log_ratio",),
+    "torchvision.RandomErasing": ("_log_ratio",),
+    # They move these at each call, and need them in float32.
+    "diffusers.Kandinsky5TimeEmbeddings": ("freqs",),
+    "diffusers.KandinskyS2VTimeEmbeddings": ("freqs",),
+    "diffusers.KandinskyS2VRoPE1D": ("args",),
+    "diffusers.KandinskyS2VRoPE3D": ("args",),
+}
+
+
+def left_attributes(cls: type) -> frozenset[str]:
+    rows = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
+    return frozenset(name for row in rows for name in _ROWS.get(row, ()))
