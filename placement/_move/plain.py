@@ -80,6 +80,8 @@ def _values(record: Any) -> list[Any]:
     values = list(access.values(record, info)) if info.container else []
     if info.has_dict:
         attributes = access.attributes(record)
+        if "_metadata" in attributes:  # a state dict, whose weights may be tied
+            raise NotPlain
         if info.is_passed_over and not attributes.keys().isdisjoint(DEVICE_NOTES):
             raise NotPlain
         values += attributes.values()

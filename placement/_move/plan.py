@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from placement._move.goal import Goal
 from placement._move.request import Request
-from placement._move.rules import casts, holders, hooks, refusals
+from placement._move.rules import casts, holders, hooks, refusals, ties
 from placement._move.rules.methods import OwnMethods, own_methods
 from placement._move.rules.tensors import Mover, Step, TensorRules
 from placement._walk.graph import Graph, Note
@@ -23,6 +23,7 @@ class Plan(NamedTuple):
     paths: Paths
     methods: OwnMethods  # those to call
     steps: IdentityDict[Tensor, Step]  # for each tensor that changes
+    tied: list[list[Tensor]]  # groups of tensors whose copies share their data
     staying: Things  # tensors that stay even if an own method sends them
     keeps_dtype: Things  # tensors, and holders of tensors, that are never cast
     arrays: list[Any]  # those that become tensors
@@ -43,9 +44,10 @@ class Plan(NamedTuple):
 
 def make_plan(graph: Graph, request: Request) -> Plan:
     paths = Paths(graph, name_root=request.name_root)
-    keeps_dtype = NOTHING
+    keeps_dtype, tied = NOTHING, ties.tied_in_state_dicts(graph)
     if request.goal.dtype:
         keeps_dtype = casts.never_cast(graph, request.options.keep_dtype, request.keeps_dtype)
+        keeps_dtype |= (tensor for group in tied if keeps_dtype & group for tensor in group)
     methods = own_methods(graph, request, keeps_dtype)
     rules = TensorRules(graph, request, methods, keeps_dtype)
     steps = rules.steps()
@@ -58,6 +60,7 @@ def make_plan(graph: Graph, request: Request) -> Plan:
         paths,
         methods,
         steps,
+        tied,
         rules.staying if methods.has_calls or graph.unregistered else NOTHING,
         keeps_dtype,
         holders.arrays_to_convert(graph, request),

@@ -41,6 +41,7 @@ class Graph:
         self.in_place: Things = IdentitySet()  # to be changed, not copied
         self.arrays: list[Any] = []
         self.with_own_to: list[Any] = []  # not entered, since that method moves them
+        self.state_dicts: Things = IdentitySet()  # mappings with torch's `_metadata`
         self.notes: list[Note] = []
         self.modules: list[Module] = []
         self.unregistered: IdentitySet[Module] = IdentitySet()  # in another's plain attributes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -271,6 +271,8 @@ class _Walker:
         if not info.has_dict:
             return
         attributes = access.attributes(holder)
+        if "_metadata" in attributes and issubclass(type(holder), Mapping):
+            self._graph.state_dicts.add(holder)
         parts = self._unskipped(attributes.items())
         if "data" in self._skip_keys and issubclass(type(holder), (UserDict, UserList)):
             parts = [*parts, ("data", attributes.get("data"))]  # where their items live

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from placement._move.plan import Plan
 from placement._move.rollback.failure import blame, name_culprit
@@ -33,7 +34,11 @@ def _of_weights(plan: Plan, copier: Copier) -> Replacements:
 
 
 def _of_data(plan: Plan, copier: Copier) -> Replacements:
-    steps = plan.moved_by(Mover.COPY)
+    steps, aliases = plan.moved_by(Mover.COPY), IdentityDict[Tensor, Tensor]()
+    for group in plan.tied:
+        moving = [tensor for tensor in group if tensor in plan.steps]
+        aliases.update((alias, moving[0]) for alias in moving[1:])
+    steps = [step for step in steps if step.leaf.tensor not in aliases] if aliases else steps
     sources = [(leaf.tensor, leaf.tensor, goal) for leaf, _, goal in steps]
     # A module's buffers are not packed, nor is state that stays behind with its parameter.
     packable = [
@@ -47,10 +52,12 @@ def _of_data(plan: Plan, copier: Copier) -> Replacements:
         packable += [(tensor, goal)] if goal.changes(tensor) else []
     uncast = {id(tensor) for tensor, goal in packable if goal.dtype is None}
     copier.shared_copies([tensor for tensor, _ in packable], plan.request.goal, uncast)
-    return IdentityDict((old, copier.shared_copy(tensor, goal)) for old, tensor, goal in sources)
+    copies = IdentityDict((old, copier.shared_copy(tensor, goal)) for old, tensor, goal in sources)
+    copies.update((alias, copies[first].detach()) for alias, first in aliases.items())
+    return copies
 
 
-def _as_tensor(array: object) -> torch.Tensor:
+def _as_tensor(array: object) -> Tensor:
     from placement._move.transfer.arrays import as_tensor  # which imports NumPy
 
     try:
