@@ -25,7 +25,9 @@ def commit(plan: Plan, copies: Replacements, undo: Undo) -> list[Any]:
     if copies:
         new = new | _commit_weights(plan, copies)
     if new or plan.notes:
-        new, edits = rebuild(graph, new, graph.in_place | plan.hooked, notes=plan.notes)
+        not_copied = graph.in_place | [*plan.hooked, *request.whole, *request.left]
+        new, edits = rebuild(graph, new, not_copied, plan.notes)
+        edits = [edit for edit in edits if edit.holder not in request.left]
         stale = [optimizer for optimizer in graph.optimizers if is_stale(optimizer, new)]
         undo.save_holders([*(edit.holder for edit in edits), *(each.state for each in stale)])
         for edit in edits:

@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from placement._move.goal import Goal
 from placement._move.request import Request
-from placement._move.rules import casts, holders, hooks, refusals, ties
+from placement._move.rules import casts, holders, hooks, owners, refusals, ties
 from placement._move.rules.methods import OwnMethods, own_methods
 from placement._move.rules.tensors import Mover, Step, TensorRules
 from placement._walk.graph import Graph, Note
@@ -44,6 +44,8 @@ class Plan(NamedTuple):
 
 def make_plan(graph: Graph, request: Request) -> Plan:
     paths = Paths(graph, name_root=request.name_root)
+    if request.only is None:
+        request = owners.with_owners_decided(graph, request, paths)
     keeps_dtype, tied = NOTHING, ties.tied_in_state_dicts(graph)
     if request.goal.dtype:
         keeps_dtype = casts.never_cast(graph, request.options.keep_dtype, request.keeps_dtype)
@@ -53,7 +55,6 @@ def make_plan(graph: Graph, request: Request) -> Plan:
     steps = rules.steps()
     if request.only is None:
         refusals.refuse(graph, list(steps.values()), paths)
-        holders.warn_of_referenced(graph, request.goal, paths)
     return Plan(
         request,
         graph,

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from placement._walk import access
-from placement._walk.access import ATTRIBUTE, ITEM, MANAGED
+from placement._walk.access import ATTRIBUTE, ITEM, MANAGED, SLOT
 from placement._walk.graph import Graph, Note
 from placement._walk.identity import IdentityDict, Replacements, Things
 from placement._walk.type_info import TYPES
@@ -38,7 +38,7 @@ def rebuild(
     # From here on all goes by the graph's own keys.
     new, fixed = {id(old): thing for old, thing in replacements.items()}, in_place.ids
     # A note that was blank is no reason for a copy.
-    outdated = (h for h, name, _ in notes if access.attributes(h)[name] is not None)
+    outdated = (h for h, name, _ in notes if access.fields(h)[name] is not None)
     changes = _changes(graph, new, fixed, list(map(id, (*also, *outdated))))
     # Copied before any is filled in, so that a cycle has something to point back to.
     for key in changes:
@@ -71,8 +71,11 @@ def rebuild(
             if not (is_immutable and how == ITEM):
                 write(key, how, name, old)
     for holder, name, value in notes:
-        if id(holder) in new:
-            access.write(new[id(holder)], ATTRIBUTE, name, None, value)
+        how = SLOT if name in TYPES[type(holder)].slots else ATTRIBUTE
+        if id(holder) in fixed:
+            edits.append(Edit(holder, how, name, None, value))
+        elif id(holder) in new:
+            access.write(new[id(holder)], how, name, None, value)
     made = IdentityDict((graph.objects[key], new[key]) for key in changes if key in new)
     return replacements | made, edits
 

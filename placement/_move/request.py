@@ -29,6 +29,10 @@ class Request(NamedTuple):
     closed: Things = NOTHING  # modules whose plain attributes go elsewhere
     running: Things = NOTHING  # objects whose own `to` has called us
 
+    # Objects that have a `device` and own modules. The first plan decides.
+    whole: Things = NOTHING  # those that change in place, since their modules move
+    left: Things = NOTHING  # the others, and all that only they hold
+
     # What was decided earlier in the same call. `rounds.py` fills these in.
     only: Things | None = None  # all that may still change, once own methods have had their turn
     late: Sequence[Any] = ()  # those whose `to` torch never calls, so that we try it last
@@ -46,7 +50,7 @@ class Request(NamedTuple):
         return self._replace(goal=self.goal.on(None))
 
     def may_change(self, thing: object) -> bool:
-        return self.only is None or thing in self.only
+        return (self.only is None or thing in self.only) and thing not in self.left
 
     def walk(self) -> Graph:
         return walk(

@@ -74,6 +74,12 @@ def filled_slots(holder: object, info: TypeInfo) -> list[tuple[str, Any]]:
     return found
 
 
+def fields(holder: object) -> dict[str, Any]:
+    """Its attributes and slots."""
+    info = TYPES[type(holder)]
+    return {**(attributes(holder) if info.has_dict else {}), **dict(filled_slots(holder, info))}
+
+
 def referent(reference: Any) -> object:
     if type(reference) is _lru_cache_wrapper:
         method = vars(reference).get("__wrapped__")

@@ -10,12 +10,11 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from placement._errors import warn_once
-from placement._move.goal import Goal
 from placement._move.request import Request
+from placement._move.rules import owners
 from placement._render import printable
 from placement._walk.graph import Graph, Note
 from placement._walk.identity import IdentitySet, Things
-from placement._walk.paths import Paths
 from placement._walk.type_info import TYPES
 from placement._walk.walk import walk
 
@@ -44,27 +43,13 @@ def new_notes(graph: Graph, request: Request, keeps_dtype: Things) -> list[Note]
         if new is None or new == old or not request.may_change(holder):
             continue
         if request.options.skip_keys and not is_dtype:
+            if owners.has_a_skipped_model(holder, request):
+                continue
             skipped = (tensor for tensor in walk(holder).data() if tensor not in graph)
             if any(map(goal.moves, skipped)):
                 new = None  # it is on no one device now
         notes.append(Note(holder, name, new))
-    return notes
-
-
-def warn_of_referenced(graph: Graph, goal: Goal, paths: Paths) -> None:
-    if not graph.referenced:
-        return
-    inside = walk(*graph.referenced)
-    leaves = (leaf for leaf in inside.leaves.values() if not leaf.is_at_home)
-    left_behind = inside.above(leaf.tensor for leaf in leaves if goal.differs(leaf.tensor))
-    for module in left_behind & graph.referenced:
-        path, kind = paths.of(module), printable(type(module).__name__)
-        warn_once(
-            (path, kind),
-            f"{path} (a {kind}) stays where it is, because the object that holds it may merely "
-            "refer to it. Pass it to to_device itself, or name it in skip_keys=.",
-        )
-        return
+    return notes + owners.device_notes(graph, request)
 
 
 def warn_if_a_source_of_batches(root: object) -> None:

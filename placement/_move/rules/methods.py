@@ -32,7 +32,9 @@ def own_methods(graph: Graph, request: Request, keeps_dtype: Things) -> OwnMetho
         covered = IdentitySet(graph.modules) - request.only
         return OwnMethods(objects, IdentitySet(filter(_is_module, late)), covered=covered)
 
-    objects = [thing for thing in graph.with_own_to if not _is_module(thing)]
+    objects = [
+        thing for thing in graph.with_own_to if not (_is_module(thing) or thing in request.left)
+    ]
     passed = [thing for thing in objects if graph.owner_of(thing) is None]
     in_modules = IdentitySet(objects) - passed
     candidates = _with_own_methods(graph.modules)

@@ -11,6 +11,7 @@ from torch import Tensor
 from placement._move.goal import Goal
 from placement._move.request import Request
 from placement._move.rules.methods import OwnMethods
+from placement._move.rules.owners import trained_in
 from placement._walk.graph import Graph, descendants, registered_in
 from placement._walk.identity import IdentityDict, IdentitySet, Things
 from placement._walk.leaf import Leaf, Role
@@ -70,15 +71,18 @@ class TensorRules:
             if mover and goal.changes(leaf.tensor):
                 steps[leaf.tensor] = Step(leaf, mover, goal)
 
+        trained = trained_in(graph, self._request.whole)
         for leaf in [leaf for leaf in graph.leaves.values() if changes(leaf.tensor)]:
+            if leaf.role is Role.DATA and leaf.tensor in trained:
+                leaf = Leaf(leaf.tensor, Role.TRAINED)
             add(leaf, self.mover_of(leaf), self.goal_of(leaf))
         for leaf in graph.leaves.values() if graph.modules and graph.optimizers else ():
             if isinstance(leaf.holder, Tensor) and (goal := self._beside_parameter(leaf, steps)):
                 steps.pop(leaf.tensor, None)
                 add(leaf, self.mover_of(leaf), goal)
-        for leaf in graph.gradients().values() if steps else ():
-            if leaf.holder in steps and steps[leaf.holder].mover is not Mover.COPY:
-                add(leaf, steps[leaf.holder].mover, self.goal_of(leaf))
+        for leaf, mover, _ in [step for _, step in steps.items() if step.mover is not Mover.COPY]:
+            if leaf.tensor.is_leaf and (grad := leaf.tensor.grad) is not None:
+                add(Leaf(grad, leaf.role, leaf.tensor, "grad"), mover, self.goal_of(leaf))
         return steps
 
     def _beside_parameter(self, state: Leaf, steps: IdentityDict[Tensor, Step]) -> Goal | None:
