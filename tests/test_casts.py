@@ -314,3 +314,9 @@ def test_a_cast_frees_the_old_data_without_the_garbage_collector(sim):
         assert before - torch.sim.memory_allocated(1) == 20 * 64 * 64 * 4
     finally:
         gc.enable()
+
+
+def test_keep_dtype_covers_a_part_that_has_the_same_name_inside(device_or_meta):
+    batch = Box(meta=[{"meta": 1, "scale": numbers()}])
+    moved = to_device(batch, device_or_meta, dtype=HALF, keep_dtype="meta")
+    assert moved.meta[0]["scale"].dtype == SINGLE

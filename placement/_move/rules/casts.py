@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import UserDict, UserList
 from collections.abc import Collection
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from placement._walk.access import ATTRIBUTE, ITEM, field_names
 from placement._walk.graph import Graph, Link, registered_in
-from placement._walk.identity import IdentitySet, Things
+from placement._walk.identity import NOTHING, IdentitySet, Things
 from placement._walk.leaf import Role
 
 _NO_NAME = object()
@@ -25,7 +26,9 @@ def never_cast(graph: Graph, names: Collection[Any], known: Things) -> Things:
         if matching := [link[0] for link in links if link[0] is not None and _name(link) in names]:
             named.append(graph.objects[key])
             holders += matching
-    around = graph.above(holders)  # a part may point back at the whole
+    around = graph.above(holders)
+    if not _has_a_cycle(graph, around):  # in which a part points back at the whole
+        around = NOTHING
     kept = IdentitySet([*known, *graph.below(named, lambda part: part not in around)])
     for module in graph.modules if names or named else ():
         kept.update(t for name, t in registered_in(module) if name in names or module in kept)
@@ -34,6 +37,15 @@ def never_cast(graph: Graph, names: Collection[Any], known: Things) -> Things:
         if leaf.role in (Role.COUNTER, Role.HOST_COUNTER) or follows_a_kept_tensor:
             kept.add(leaf.tensor)
     return kept
+
+
+def _has_a_cycle(graph: Graph, things: Things) -> bool:
+    holders = {id(thing): [id(link[0]) for link in graph.links_to(thing)] for thing in things}
+    try:
+        TopologicalSorter(holders).prepare()
+    except CycleError:
+        return True
+    return False
 
 
 def _name(link: Link) -> object:
