@@ -116,6 +116,28 @@ def against_peers() -> list[tuple[Case, Ratio]]:
     return results
 
 
+def options() -> None:
+    four = {name: torch.ones(8) for name in "abcd"}
+    names = {"x": four, "record": Record(**four), "t": four["a"], "half": torch.bfloat16}
+    names["slotted"] = dataclasses.make_dataclass("Slotted", four, slots=True)(**four)
+    names |= {"to_device": to_device, "meta": torch.device("meta")}
+    plain = "the dict with no option", "to_device(x, 'meta')"
+    cast_by_hand = "`.to`", "t.to(meta, half)"
+    rows = []
+    for work, ours, (rival, theirs), goal in [
+        ("dict of 4, `dtype=`", "to_device(x, 'meta', dtype=half)", plain, 2),
+        ("dict of 4, `skip_keys=`", "to_device(x, 'meta', skip_keys='d')", plain, 2),
+        ("dict of 4, `keep_dtype=`", "to_device(x, 'meta', dtype=half, keep_dtype='d')", plain, 2),
+        ("dataclass of 4", "to_device(record, 'meta')", plain, 2),
+        ("dataclass of 4 with slots", "to_device(slotted, 'meta')", plain, 2),
+        ("one tensor, `dtype=`", "to_device(t, 'meta', dtype=half)", cast_by_hand, 6),
+    ]:
+        times = race({"ours": ours, "theirs": theirs}, names)
+        found = ratio(times["ours"], times["theirs"])
+        rows.append([work, rival, str(found), f"{goal}{' (missed)' * (found.median > goal)}"])
+    print_table(["To meta", "Against", "Our time over theirs", "Goal"], rows)
+
+
 def import_share() -> Ratio:
     code = (
         "import time; a = time.perf_counter(); import torch; b = time.perf_counter(); "
@@ -160,6 +182,7 @@ def main() -> None:
     )
     print(f"{device_manager.info(0).name}; Python {platform.python_version()}, {packages}\n")
     results = against_peers()
+    options()
     other_costs()
     if arguments.chart:
         draw_chart(results, arguments.chart)

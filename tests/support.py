@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from placement import PlacementWarning
+from placement import PlacementWarning, to_device
 from placement.testing import simulate, transfer_counts
 
 ROOT = Path(__file__).parent.parent
@@ -32,6 +32,11 @@ def start_simulator(**settings):
     if torch.__version__ < "2.9":
         pytest.skip("the simulator needs torch 2.9")
     return simulate(**settings)
+
+
+def in_five_phases(thing, device, **options):
+    """`to_device`, beside an object that the short paths cannot take."""
+    return to_device([thing, Box()], device, **options)[0]
 
 
 def numbers(*shape):

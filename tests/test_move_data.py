@@ -14,18 +14,18 @@ from torch import nn
 
 from placement import PlacementWarning, device_of, to_device, where
 from tests.data_cases import CASES
-from tests.support import CPU, Box, numbers, start_simulator, warns_once
+from tests.support import CPU, Box, in_five_phases, numbers, start_simulator, warns_once
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:Sparse CSR")
-@pytest.mark.parametrize("skip_keys", [(), "unused"], ids=["short way", "general way"])
+@pytest.mark.parametrize("move", [to_device, in_five_phases])
 @pytest.mark.parametrize("name", CASES)
-def test_data_arrives_whole_and_the_input_is_untouched(name, skip_keys, device_or_meta):
+def test_data_arrives_whole_and_the_input_is_untouched(name, move, device_or_meta):
     if name == "sparse" and device_or_meta.type not in ("meta", "cuda"):
         pytest.skip("the device may have no sparse tensors")
     original, tensors, state = CASES[name]()
     before, state_before = tensors(original), state(original)
-    moved = to_device(original, device_or_meta, skip_keys=skip_keys)
+    moved = move(original, device_or_meta)
 
     assert type(moved) is type(original)
     assert state(moved) == state(original) == state_before
@@ -34,7 +34,7 @@ def test_data_arrives_whole_and_the_input_is_untouched(name, skip_keys, device_o
         assert (new.device, new.dtype, new.shape) == (device_or_meta, old.dtype, old.shape)
         assert new.is_meta or torch.equal(new.cpu(), old)
     assert device_of(moved) == device_or_meta
-    assert to_device(moved, device_or_meta, skip_keys=skip_keys) is moved
+    assert move(moved, device_or_meta) is moved
 
 
 def test_what_holds_no_tensor_rides_along(device_or_meta):
@@ -110,8 +110,8 @@ def test_sharing_does_not_multiply_the_work(device_or_meta):
 
 
 def test_a_tensor_at_the_end_of_a_long_list_is_found(device_or_meta):
-    for skip_keys in ((), "unused"):
-        moved = to_device([*range(1000), numbers()], device_or_meta, skip_keys=skip_keys)
+    for move in (to_device, in_five_phases):
+        moved = move([*range(1000), numbers()], device_or_meta)
         assert moved[-1].device == device_or_meta
 
 

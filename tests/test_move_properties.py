@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from placement import to_device
-from tests.support import CPU
+from tests.support import CPU, in_five_phases
 
 Pair = collections.namedtuple("Pair", "first second")
 Frozen = dataclasses.make_dataclass("Frozen", Pair._fields, frozen=True, eq=False)
@@ -90,3 +90,34 @@ def test_a_round_trip_changes_nothing_and_leaves_nothing_behind(seed, device):
         assert devices(things) | devices(describe(back)[1]) <= {CPU}
         for old, new in zip(things, describe(there)[1], strict=True):
             assert (old is new) == (not devices(describe(old)[1]))
+
+
+def random_batch(rng):
+    """Mostly what the short path takes, with parts that are shared under several names."""
+    dtypes = (torch.float32, torch.float64, torch.int64)
+    pool = [torch.ones(2, dtype=rng.choice(dtypes)) for _ in range(6)] + ["text"]
+    holders = [lambda a, b: {"first": a, "z": b}, lambda a, b: {"a": a, "data": b}, Frozen, Slotted] * 6
+    holders += [holder for holder in HOLDERS if holder is not Plain]
+    for _ in range(rng.randint(1, 8)):
+        pool.append(rng.choice(holders)(rng.choice(pool), rng.choice(pool[-3:])))
+    return pool[-1]
+
+
+@pytest.mark.parametrize("seed", range(0, 900, 300))
+def test_the_short_path_agrees_with_the_five_phases_under_any_options(seed, device):
+    def outcome(moved):
+        lines, things = describe(moved)
+        is_old = [any(thing is old for old in originals) for thing in things]
+        return lines, [getattr(thing, "device", None) for thing in things], is_old
+
+    names = ["first", "second", "a", "z", "data"]
+    for rng in map(random.Random, range(seed, seed + 300)):
+        batch, target = random_batch(rng), rng.choice([device, CPU])
+        originals = describe(batch)[1]
+        options = {
+            "dtype": rng.choice([None, torch.bfloat16, torch.bfloat16]),
+            "skip_keys": rng.sample(names, rng.randint(0, 1)),
+            "keep_dtype": rng.sample(names, rng.randint(0, 2)),
+        }
+        expected = outcome(in_five_phases(batch, target, **options))
+        assert outcome(to_device(batch, target, **options)) == expected

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -31,37 +31,51 @@ def move(
         from placement._move.compiled import move_in_graph
 
         return move_in_graph(move, root, target, options)
-    dtype, non_blocking, skip_keys, keep_dtype, arrays = options
-    is_plain = type(root) in plain.CONTAINERS or TYPES[type(root)].is_simple_record
-    if is_plain and not (skip_keys or keep_dtype or arrays):
-        strays: dict[int, Tensor] = {}
+    cls, dtype = type(root), options.dtype
+    if cls in plain.CONTAINERS or TYPES[cls].is_simple_record:
+        # Written out in full: for a handful of tensors, each further call would show in the time.
+        uncast = plain.uncast_in(root, options) if dtype and options.keep_dtype else ()
+        tensors: dict[int, Tensor] = {}
         seen: dict[int, Any] = {}
         try:
-            if not plain.collect(root, target, dtype, strays, seen):
+            if not plain.collect(root, target, options, uncast, tensors, seen):
                 return root
         except (plain.NotPlain, RecursionError):
             pass
         else:
             device, queues, last = target.torch_device, target.async_is_safe, None
-            is_few = len(strays) < MIN_TENSORS and not (dtype or touched) and target.has_float64
-            if queues and not non_blocking:
+            is_few = len(tensors) < MIN_TENSORS and not touched and target.has_float64
+            if queues and not options.non_blocking:
                 # One blocking upload, at the end, waits for all that was queued before it.
-                last = strays[next(reversed(strays))]
+                last = tensors[next(reversed(tensors))]
                 is_few = is_few and last.is_cpu and not last.is_sparse and last.numel() > 0
             if not is_few:
-                copies = _copies(strays, root, target, options)
-                if touched:
-                    touched.add(strays.values(), copies.values())
-                return plain.rebuild(root, seen, copies)
-            try:  # for a handful of tensors, even making a Copier would show in the time
-                for key, tensor in strays.items():
-                    strays[key] = tensor.to(device, None, queues and tensor is not last)
+                copies = _copies(tensors, root, target, options, uncast, touched)
+                return plain.rebuild(root, seen, copies, options.skip_keys)
+            try:
+                for key, tensor in tensors.items():
+                    cast = (
+                        dtype
+                        if dtype and tensor.is_floating_point() and key not in uncast
+                        else None
+                    )
+                    tensors[key] = tensor.to(device, cast, queues and tensor is not last)
             except BaseException as error:
-                strays.clear()
+                tensors.clear()
                 blame(error, tensor)
                 _report(error, root, target)
                 raise
-            return plain.rebuild(root, seen, strays)
+            return plain.rebuild(root, seen, tensors, options.skip_keys)
+    elif cls is Tensor and dtype and not touched:  # `to_device` itself moves one with no cast
+        try:
+            cast = dtype if root.is_floating_point() else None
+            return root.to(
+                target.torch_device, cast, bool(options.non_blocking and target.async_is_safe)
+            )
+        except Exception as error:
+            blame(error, root)
+            _report(error, root, target)
+            raise
     return _in_phases("torch._dynamo" in sys.modules)(root, target, options, touched)
 
 
@@ -74,17 +88,24 @@ def _in_phases(has_compiler: bool) -> Callable[..., Any]:
 
 
 def _copies(
-    strays: dict[int, Tensor], root: object, target: Device, options: Options
+    tensors: dict[int, Tensor],
+    root: object,
+    target: Device,
+    options: Options,
+    uncast: Container[int],
+    touched: TouchedTensors | None,
 ) -> dict[int, Tensor]:
     copier = Copier(target, options.non_blocking)
     try:
         goal = Goal(target.torch_device, options.dtype, target.has_float64)
-        copies = copier.copy_all(strays, goal, ())
+        copies = copier.copy_all(tensors, goal, uncast)
         copier.wait()
     except BaseException as error:
         copier.release()
         _report(error, root, target)
         raise
+    if touched:
+        touched.add(tensors.values(), copies.values())
     return copies
 
 

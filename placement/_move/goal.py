@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from placement._errors import warn_once
-from placement._torch import has_own_to
 
 
 class Goal(NamedTuple):
@@ -35,8 +34,8 @@ class Goal(NamedTuple):
 
     def changes(self, tensor: Tensor) -> bool:
         """A tensor's own `to` runs wherever the tensor is: bitsandbytes quantises there."""
-        device = self.device
-        if device is not None and (tensor.device != device or has_own_to(tensor)):
+        device = self.device  # asked of every weight, so `moves` and `has_own_to` are written out
+        if device is not None and (tensor.device != device or type(tensor).to is not Tensor.to):
             return True
         return self.dtype is not None and self.casts(tensor)
 

@@ -1,58 +1,77 @@
-"""The short way through a move, for the usual batch: containers and records of plain tensors.
+"""The short path for the usual batch: containers and records of plain tensors.
 
-It takes the same three steps as the general way, but remembers no paths and handles no cycles. At
-anything unusual it gives up, before it has copied.
+It finds, copies and rebuilds as the five phases do, but remembers no paths and handles no cycles.
+At anything unusual it gives up, before it has copied. This is a hot loop, so all goes by bare ids;
+the batch holds their objects alive.
 """
 
 from __future__ import annotations
 
+from collections import UserDict, UserList
+from collections.abc import Collection, Container, Iterable
+from itertools import repeat
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from placement._device import Device
+from placement._move.options import Options
 from placement._walk import access
-from placement._walk.type_info import ARRAY, ATOMS, DEVICE_NOTES, INERT, MAPPINGS, MAX_DEPTH, TYPES
+from placement._walk.type_info import (
+    ARRAY,
+    ATOMS,
+    DEVICE_NOTES,
+    INERT,
+    KEYED,
+    MAPPINGS,
+    MAX_DEPTH,
+    TYPES,
+    TypeInfo,
+)
 
 CONTAINERS = frozenset({dict, list, tuple})
 _BEING_COLLECTED = object()
+_NO_NAME = object()
 
 
 class NotPlain(Exception):
-    """The general way is needed."""
+    """The five phases are needed."""
 
 
 def collect(
     holder: Any,
     target: Device,
-    dtype: torch.dtype | None,
-    strays: dict[int, Tensor],
+    options: Options,
+    uncast: Container[int],
+    to_copy: dict[int, Tensor],
     seen: dict[int, Any],
     depth: int = 1,
 ) -> bool:
-    """Add to `strays` what must be copied, and return whether there is any in `holder`.
+    """Add to `to_copy` what must be copied, and return whether there is any in `holder`.
 
-    `seen` gets each inner holder of a stray, after those inside it, and None for the others.
+    `seen` gets each inner holder of such a tensor, after those inside it, and None for the others.
     """
     cls = type(holder)
     if cls is dict:
         if "param_groups" in holder:  # an optimizer's state_dict, with counts that stay
             raise NotPlain
-        values = holder.values()
+        values = _unskipped(holder, options.skip_keys) if options.skip_keys else holder.values()
     else:
-        values = holder if cls in CONTAINERS else _values(holder)
+        values = holder if cls in CONTAINERS else _values(holder, options)
     if len(values) > 32 and ATOMS.issuperset(map(type, values)):
         return False
-    holds_stray, leaves_host = False, not target.is_host
+    needs_copy, leaves_host, dtype = False, not target.is_host, options.dtype
     for value in values:
         cls = type(value)
         if cls is Tensor:
             if (leaves_host if value.is_cpu else value.device != target.torch_device) or (
-                dtype and value.dtype is not dtype and value.is_floating_point()
+                dtype
+                and value.dtype is not dtype
+                and value.is_floating_point()
+                and id(value) not in uncast
             ):
-                strays[id(value)] = value
-                holds_stray = True
+                to_copy[id(value)] = value
+                needs_copy = True
         elif cls in ATOMS:
             pass
         elif cls in CONTAINERS or TYPES[cls].is_simple_record:
@@ -61,53 +80,105 @@ def collect(
                 if depth == MAX_DEPTH:
                     raise NotPlain
                 seen[key] = _BEING_COLLECTED
-                holds = collect(value, target, dtype, strays, seen, depth + 1)
+                holds = collect(value, target, options, uncast, to_copy, seen, depth + 1)
                 del seen[key]
                 seen[key] = value if holds else None
             elif seen[key] is _BEING_COLLECTED:
                 raise NotPlain
             if seen[key] is not None:
-                holds_stray = True
-        elif TYPES[cls].kind not in (INERT, ARRAY):
+                needs_copy = True
+        elif (kind := TYPES[cls].kind) != INERT and (kind != ARRAY or options.arrays):
             raise NotPlain
-    return holds_stray
+    return needs_copy
 
 
-def _values(record: Any) -> list[Any]:
-    info = TYPES[type(record)]
-    if info.container in MAPPINGS and info.container.__contains__(record, "param_groups"):
-        raise NotPlain
-    values = list(access.values(record, info)) if info.container else []
+def _unskipped(parts: dict[Any, Any], skip_keys: frozenset[Any]) -> Collection[Any]:
+    if skip_keys.isdisjoint(parts):
+        return parts.values()
+    return [value for key, value in parts.items() if key not in skip_keys]
+
+
+def _values(record: Any, options: Options) -> Collection[Any]:
+    info, skip_keys = TYPES[type(record)], options.skip_keys
+    if skip_keys or options.keep_dtype:
+        _give_up_on_named_items(record, info, skip_keys | options.keep_dtype)
+    values: Collection[Any] = ()
     if info.has_dict:
         attributes = access.attributes(record)
         if "_metadata" in attributes:  # a state dict, whose weights may be tied
             raise NotPlain
         if info.is_passed_over and not attributes.keys().isdisjoint(DEVICE_NOTES):
             raise NotPlain
-        values += attributes.values()
-    return values
+        values = _unskipped(attributes, skip_keys) if skip_keys else attributes.values()
+    if info.slots:
+        values = [*values, *_unskipped(dict(access.filled_slots(record, info)), skip_keys)]
+    if info.container is None:
+        return values
+    if info.container in MAPPINGS and info.container.__contains__(record, "param_groups"):
+        raise NotPlain
+    return [*access.values(record, info), *values]
 
 
-def rebuild(root: Any, seen: dict[int, Any], new: dict[int, Any]) -> Any:
+def _give_up_on_named_items(record: Any, info: TypeInfo, names: frozenset[Any]) -> None:
+    """Here only a dict's keys and a record's attributes are names."""
+    keys: Iterable[Any] = access.field_names(record)
+    if info.container in KEYED:
+        keys = (key for key, _ in access.items(record, info))
+    elif issubclass(type(record), (UserDict, UserList)):
+        keys = ["data"]  # where their items live
+    if not names.isdisjoint(keys):
+        raise NotPlain
+
+
+def uncast_in(root: Any, options: Options) -> set[int]:
+    """The ids of the tensors under `keep_dtype`. Where this is wrong, `collect` gives up."""
+    names, skip_keys, uncast = options.keep_dtype, options.skip_keys, set()
+    waiting, seen = [(root, False)], set()
+    for holder, is_kept in waiting:
+        for name, value in holder.items() if type(holder) is dict else _named_parts(holder):
+            cls = type(value)
+            if cls in ATOMS or name in skip_keys:
+                continue
+            here = is_kept or name in names
+            if cls is Tensor:
+                if here:
+                    uncast.add(id(value))
+            elif (cls in CONTAINERS or TYPES[cls].is_simple_record) and (
+                id(value),
+                here,
+            ) not in seen:
+                seen.add((id(value), here))
+                waiting.append((value, here))
+    return uncast
+
+
+def _named_parts(holder: Any) -> Iterable[tuple[Any, Any]]:
+    info = TYPES[type(holder)]
+    items = list(access.values(holder, info)) if info.container else []
+    named = access.fields(holder).items()
+    return named if ATOMS.issuperset(map(type, items)) else [*zip(repeat(_NO_NAME), items), *named]
+
+
+def rebuild(root: Any, seen: dict[int, Any], new: dict[int, Any], skip_keys: frozenset[Any]) -> Any:
     seen[id(root)] = root
     for holder_id, holder in seen.items():
         cls = type(holder)
         if cls is dict:
             clone = holder.copy()
             for key, value in holder.items():
-                if id(value) in new:
+                if id(value) in new and not (skip_keys and key in skip_keys):
                     clone[key] = new[id(value)]
         elif cls in CONTAINERS:
             clone = cls(map(new.get, map(id, holder), holder))
         elif holder is None:
             continue
         else:
-            clone = _rebuilt_record(holder, new)
+            clone = _rebuilt_record(holder, new, skip_keys)
         new[holder_id] = clone
     return new[id(root)]
 
 
-def _rebuilt_record(record: Any, new: dict[int, Any]) -> Any:
+def _rebuilt_record(record: Any, new: dict[int, Any], skip_keys: frozenset[Any]) -> Any:
     info = TYPES[type(record)]
     if info.container is None:
         clone = access.shallow_copy(record)
@@ -122,6 +193,9 @@ def _rebuilt_record(record: Any, new: dict[int, Any]) -> Any:
     if info.has_dict:
         attributes = access.attributes(clone)
         for name, value in access.attributes(record).items():
-            if id(value) in new:
+            if id(value) in new and name not in skip_keys:
                 attributes[name] = new[id(value)]
+    for name, value in access.filled_slots(record, info) if info.slots else ():
+        if id(value) in new and name not in skip_keys:
+            info.slots[name].__set__(clone, new[id(value)])
     return clone

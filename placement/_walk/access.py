@@ -10,7 +10,6 @@ import copy
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import _lru_cache_wrapper, lru_cache
 from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
@@ -69,8 +68,10 @@ def field_names(holder: object) -> tuple[str, ...]:
 def filled_slots(holder: object, info: TypeInfo) -> list[tuple[str, Any]]:
     found = []
     for name, member in info.slots.items():
-        with suppress(AttributeError):
+        try:  # noqa: SIM105 (a batch's hot loop)
             found.append((name, member.__get__(holder)))
+        except AttributeError:
+            pass
     return found
 
 

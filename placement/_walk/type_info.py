@@ -98,11 +98,11 @@ class TypeInfo:
         self.is_passed_over = self.kind in (RECORD, OBJECT) and any(
             _package(base) in _PASSED_OVER for base in cls.__mro__
         )
-        # Items and a `__dict__` are all that there is to it, so the short way can take it.
+        # Items, attributes and slots are all that there is to it, so the short path can take it.
         self.is_simple_record = (
             self.kind == RECORD
             and self.container is not set
-            and not (self.slots or self.own_to or issubclass(cls, PackedSequence))
+            and not (self.own_to or issubclass(cls, PackedSequence))
         )
 
     def moves_itself(self, instance: object) -> bool:

@@ -87,7 +87,8 @@ def _owners(graph: Graph) -> IdentityDict[Any, list[Any]]:
     """Each object with a `device` and weights, and the modules and optimizers that it holds."""
     owners: IdentityDict[Any, list[Any]] = IdentityDict()
     for part in (*graph.modules, *graph.optimizers, *graph.referenced):
-        if any(how != access.MANAGED for _, how, _ in graph.links_to(part)):
+        links = graph.links[id(part)]
+        if len(links) > 1 or links[0][1] != access.MANAGED:  # not just a root or a child
             records = graph.above([part], lambda holder: TYPES[type(holder)].kind == RECORD)
             for holder in IdentitySet(link[0] for each in records for link in graph.links_to(each)):
                 if _says_its_device(holder):
