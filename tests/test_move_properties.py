@@ -96,7 +96,12 @@ def random_batch(rng):
     """Mostly what the short path takes, with parts that are shared under several names."""
     dtypes = (torch.float32, torch.float64, torch.int64)
     pool = [torch.ones(2, dtype=rng.choice(dtypes)) for _ in range(6)] + ["text"]
-    holders = [lambda a, b: {"first": a, "z": b}, lambda a, b: {"a": a, "data": b}, Frozen, Slotted] * 6
+    holders = [
+        lambda a, b: {"first": a, "z": b},
+        lambda a, b: {"a": a, "data": b},
+        Frozen,
+        Slotted,
+    ] * 6
     holders += [holder for holder in HOLDERS if holder is not Plain]
     for _ in range(rng.randint(1, 8)):
         pool.append(rng.choice(holders)(rng.choice(pool), rng.choice(pool[-3:])))

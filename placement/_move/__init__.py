@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from placement._move import plain
 from placement._move.goal import Goal
 from placement._move.options import NO_OPTIONS, Options
+from placement._move.plain import NO_BATCH_OPTIONS, BatchOptions
 from placement._move.rollback.failure import blame, name_culprit, release_frames
 from placement._move.touched import TouchedTensors
 from placement._move.transfer.copier import Copier
@@ -31,14 +32,14 @@ def move(
         from placement._move.compiled import move_in_graph
 
         return move_in_graph(move, root, target, options)
-    cls, dtype = type(root), options.dtype
+    cls = type(root)
     if cls in plain.CONTAINERS or TYPES[cls].is_simple_record:
         # Written out in full: for a handful of tensors, each further call would show in the time.
-        uncast = plain.uncast_in(root, options) if dtype and options.keep_dtype else ()
+        batch = NO_BATCH_OPTIONS if options is NO_OPTIONS else BatchOptions(root, options)
         tensors: dict[int, Tensor] = {}
         seen: dict[int, Any] = {}
         try:
-            if not plain.collect(root, target, options, uncast, tensors, seen):
+            if not plain.collect(root, target, batch, tensors, seen):
                 return root
         except (plain.NotPlain, RecursionError):
             pass
@@ -50,32 +51,21 @@ def move(
                 last = tensors[next(reversed(tensors))]
                 is_few = is_few and last.is_cpu and not last.is_sparse and last.numel() > 0
             if not is_few:
-                copies = _copies(tensors, root, target, options, uncast, touched)
-                return plain.rebuild(root, seen, copies, options.skip_keys)
+                copies = _copies(tensors, root, target, options, batch.uncast, touched)
+                return plain.rebuild(root, seen, copies, batch.skip_keys)
             try:
                 for key, tensor in tensors.items():
-                    cast = (
-                        dtype
-                        if dtype and tensor.is_floating_point() and key not in uncast
-                        else None
-                    )
-                    tensors[key] = tensor.to(device, cast, queues and tensor is not last)
+                    is_cast = batch.dtype and tensor.is_floating_point() and key not in batch.uncast
+                    dtype = batch.dtype if is_cast else None
+                    tensors[key] = tensor.to(device, dtype, queues and tensor is not last)
             except BaseException as error:
                 tensors.clear()
                 blame(error, tensor)
                 _report(error, root, target)
                 raise
-            return plain.rebuild(root, seen, tensors, options.skip_keys)
-    elif cls is Tensor and dtype and not touched:  # `to_device` itself moves one with no cast
-        try:
-            cast = dtype if root.is_floating_point() else None
-            return root.to(
-                target.torch_device, cast, bool(options.non_blocking and target.async_is_safe)
-            )
-        except Exception as error:
-            blame(error, root)
-            _report(error, root, target)
-            raise
+            return plain.rebuild(root, seen, tensors, batch.skip_keys)
+    elif cls is Tensor and options.dtype and not touched:  # `to_device` moves one with no cast
+        return _cast(root, target, options)
     return _in_phases("torch._dynamo" in sys.modules)(root, target, options, touched)
 
 
@@ -85,6 +75,17 @@ def _in_phases(has_compiler: bool) -> Callable[..., Any]:
     from placement._move.pipeline import move_in_phases  # late, to keep `import` quick
 
     return torch.compiler.disable(move_in_phases) if has_compiler else move_in_phases
+
+
+def _cast(tensor: Tensor, target: Device, options: Options) -> Tensor:
+    dtype = options.dtype if tensor.is_floating_point() else None
+    is_late = bool(options.non_blocking and target.async_is_safe)
+    try:
+        return tensor.to(target.torch_device, dtype, is_late)
+    except Exception as error:
+        blame(error, tensor)
+        _report(error, tensor, target)
+        raise
 
 
 def _copies(

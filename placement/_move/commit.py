@@ -21,9 +21,8 @@ from placement._walk.leaf import Role
 def commit(plan: Plan, copies: Replacements, undo: Undo) -> list[Any]:
     """The roots, moved."""
     graph, request = plan.graph, plan.request
-    new = request.replacements
-    if copies:
-        new = new | _commit_weights(plan, copies)
+    has_weights = plan.steps and (graph.in_place or request.built or request.whole)
+    new = request.replacements | (_commit_weights(plan, copies) if has_weights else copies)
     if new or plan.notes:
         not_copied = graph.in_place | [*plan.hooked, *request.whole, *request.left]
         new, edits = rebuild(graph, new, not_copied, plan.notes)
@@ -56,9 +55,7 @@ def _commit_weights(plan: Plan, copies: Replacements) -> Replacements:
     new = IdentityDict(pair for pair in copies.items() if pair[0] not in kept)
     for leaf in gradients:  # where torch makes a new gradient, a holder of the old one gets that
         new[leaf.tensor] = successors.replaced.get(leaf.holder, leaf.holder).grad
-    return (
-        IdentityDict(pair for pair in new.items() if pair[0] is not pair[1]) | successors.replaced
-    )
+    return new | successors.replaced
 
 
 def _apply_to_modules(plan: Plan, copies: Replacements, successors: Successors) -> None:

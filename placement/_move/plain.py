@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from placement._device import Device
-from placement._move.options import Options
+from placement._move.options import NO_OPTIONS, Options
 from placement._walk import access
 from placement._walk.type_info import (
     ARRAY,
@@ -38,11 +38,24 @@ class NotPlain(Exception):
     """The five phases are needed."""
 
 
+class BatchOptions:
+    """The options, applied to one batch. Slots are quicker to read than a tuple's fields."""
+
+    __slots__ = ("arrays", "dtype", "names", "skip_keys", "uncast")
+
+    def __init__(self, root: Any, options: Options) -> None:
+        self.dtype, _, self.skip_keys, keep_dtype, self.arrays = options
+        self.names = self.skip_keys | keep_dtype if keep_dtype else self.skip_keys
+        self.uncast: Container[int] = _uncast_in(root, options) if self.dtype and keep_dtype else ()
+
+
+NO_BATCH_OPTIONS = BatchOptions(None, NO_OPTIONS)
+
+
 def collect(
     holder: Any,
     target: Device,
-    options: Options,
-    uncast: Container[int],
+    options: BatchOptions,
     to_copy: dict[int, Tensor],
     seen: dict[int, Any],
     depth: int = 1,
@@ -68,7 +81,7 @@ def collect(
                 dtype
                 and value.dtype is not dtype
                 and value.is_floating_point()
-                and id(value) not in uncast
+                and id(value) not in options.uncast
             ):
                 to_copy[id(value)] = value
                 needs_copy = True
@@ -80,7 +93,7 @@ def collect(
                 if depth == MAX_DEPTH:
                     raise NotPlain
                 seen[key] = _BEING_COLLECTED
-                holds = collect(value, target, options, uncast, to_copy, seen, depth + 1)
+                holds = collect(value, target, options, to_copy, seen, depth + 1)
                 del seen[key]
                 seen[key] = value if holds else None
             elif seen[key] is _BEING_COLLECTED:
@@ -98,10 +111,10 @@ def _unskipped(parts: dict[Any, Any], skip_keys: frozenset[Any]) -> Collection[A
     return [value for key, value in parts.items() if key not in skip_keys]
 
 
-def _values(record: Any, options: Options) -> Collection[Any]:
+def _values(record: Any, options: BatchOptions) -> Collection[Any]:
     info, skip_keys = TYPES[type(record)], options.skip_keys
-    if skip_keys or options.keep_dtype:
-        _give_up_on_named_items(record, info, skip_keys | options.keep_dtype)
+    if options.names:
+        _give_up_on_named_items(record, info, options.names)
     values: Collection[Any] = ()
     if info.has_dict:
         attributes = access.attributes(record)
@@ -130,7 +143,7 @@ def _give_up_on_named_items(record: Any, info: TypeInfo, names: frozenset[Any]) 
         raise NotPlain
 
 
-def uncast_in(root: Any, options: Options) -> set[int]:
+def _uncast_in(root: Any, options: Options) -> set[int]:
     """The ids of the tensors under `keep_dtype`. Where this is wrong, `collect` gives up."""
     names, skip_keys, uncast = options.keep_dtype, options.skip_keys, set()
     waiting, seen = [(root, False)], set()

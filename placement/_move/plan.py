@@ -35,7 +35,7 @@ class Plan(NamedTuple):
         return goal.uncast() if thing in self.keeps_dtype else goal
 
     def moved_by(self, mover: Mover) -> list[Step]:
-        return [step for _, step in self.steps.items() if step.mover is mover]
+        return [step for step in self.steps.values() if step.mover is mover]
 
     def plain_modules(self) -> list[Module]:
         """Those whose parameters and buffers no own method sees to."""
@@ -62,7 +62,7 @@ def make_plan(graph: Graph, request: Request) -> Plan:
         methods,
         steps,
         tied,
-        rules.staying if methods.has_calls or graph.unregistered else NOTHING,
+        rules.staying,
         keeps_dtype,
         holders.arrays_to_convert(graph, request),
         holders.new_notes(graph, request, keeps_dtype),

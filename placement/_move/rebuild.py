@@ -36,7 +36,10 @@ def rebuild(
     Returns all that was replaced, and the edits that are left to make to what is `in_place`.
     """
     # From here on all goes by the graph's own keys.
-    new, fixed = {id(old): thing for old, thing in replacements.items()}, in_place.ids
+    new, fixed = (
+        {id(old): thing for old, thing in replacements.items() if thing is not old},
+        in_place.ids,
+    )
     # A note that was blank is no reason for a copy.
     outdated = (h for h, name, _ in notes if access.fields(h)[name] is not None)
     changes = _changes(graph, new, fixed, list(map(id, (*also, *outdated))))

@@ -27,14 +27,13 @@ def what_is_left(plan: Plan, outcome: Outcome, cast_results: Replacements) -> Re
     """The rest of this round. What a method has made or put somewhere, it did on purpose."""
     request = plan.request
     old = filter(request.may_change, plan.graph.everything())
-    replacements = outcome.replacements | cast_results
     return request._replace(
         only=IdentitySet([*old, *outcome.uncast]) - [*outcome.done, *outcome.told_to_stay],
         late=(),
         closed=request.closed | (m for group in outcome.elsewhere.values() for m in group),
         staying=request.staying | outcome.told_to_stay,
         keeps_dtype=outcome.keeps_dtype,
-        replacements=IdentityDict(pair for pair in replacements.items() if pair[0] is not pair[1]),
+        replacements=outcome.replacements | cast_results,
     )
 
 
@@ -42,6 +41,8 @@ def further_rounds(
     first: Plan, outcome: Outcome, last: Plan, roots: Sequence[Any], keeps_dtype: Things
 ) -> Iterator[Request]:
     """Those that follow the commit of `last`, which gave `roots`."""
+    if not (outcome.done or first.methods.late):
+        return
     request = last.request._replace(keeps_dtype=keeps_dtype, replacements=IdentityDict())
     graph, kept_back = first.graph, IdentitySet[Any]()
 

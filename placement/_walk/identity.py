@@ -6,7 +6,7 @@ object is freed, a new one can take its number.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, KeysView, MutableMapping, Set
+from collections.abc import Iterable, Iterator, KeysView, MutableMapping, Set, ValuesView
 from typing import Any, TypeVar
 
 _K = TypeVar("_K")
@@ -19,7 +19,9 @@ class IdentitySet(Set[_K]):
     __slots__ = ("_members",)
 
     def __init__(self, members: Iterable[_K] = ()) -> None:
-        self._members = {id(member): member for member in members}
+        self._members: dict[int, _K] = {}
+        for member in members:
+            self._members[id(member)] = member
 
     def __contains__(self, thing: object) -> bool:
         return id(thing) in self._members
@@ -54,34 +56,47 @@ class IdentitySet(Set[_K]):
 
 
 class IdentityDict(MutableMapping[_K, _V]):
-    __slots__ = ("_pairs",)
+    """The mixins of `MutableMapping` are slow, so what a move uses most is written out."""
+
+    __slots__ = ("_keys", "_values")
 
     def __init__(self, pairs: Iterable[tuple[_K, _V]] = ()) -> None:
-        self._pairs = {id(key): (key, value) for key, value in pairs}
+        self._keys: dict[int, _K] = {}
+        self._values: dict[int, _V] = {}
+        for key, value in pairs:
+            self._keys[id(key)], self._values[id(key)] = key, value
 
     def __contains__(self, key: object) -> bool:
-        return id(key) in self._pairs
+        return id(key) in self._keys
 
     def __getitem__(self, key: _K) -> _V:
-        return self._pairs[id(key)][1]
+        return self._values[id(key)]
 
     def __setitem__(self, key: _K, value: _V) -> None:
-        self._pairs[id(key)] = key, value
+        self._keys[id(key)], self._values[id(key)] = key, value
 
     def __delitem__(self, key: _K) -> None:
-        del self._pairs[id(key)]
+        del self._keys[id(key)], self._values[id(key)]
 
     def __iter__(self) -> Iterator[_K]:
-        return (key for key, _ in self._pairs.values())
+        return iter(self._keys.values())
 
     def __len__(self) -> int:
-        return len(self._pairs)
+        return len(self._keys)
 
     def __or__(self, other: IdentityDict[Any, Any]) -> IdentityDict[Any, Any]:
-        return IdentityDict([*self.items(), *other.items()])
+        both: IdentityDict[Any, Any] = IdentityDict()
+        both._keys, both._values = self._keys | other._keys, self._values | other._values
+        return both
 
-    def items(self) -> Iterable[tuple[_K, _V]]:  # type: ignore[override]
-        return self._pairs.values()
+    def get(self, key: _K, default: Any = None) -> Any:
+        return self._values.get(id(key), default)
+
+    def values(self) -> ValuesView[_V]:
+        return self._values.values()
+
+    def items(self) -> Iterator[tuple[_K, _V]]:  # type: ignore[override]
+        return zip(self._keys.values(), self._values.values(), strict=True)
 
 
 Things = IdentitySet[Any]

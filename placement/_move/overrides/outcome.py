@@ -56,6 +56,9 @@ def _run(
     lineage = Lineage(all_modules, copier)
     objects = ObjectsWithTo(behind, converter, lineage)
     results = objects.run(undo, paths, may_fail=bool(plan.request.late))
+    if not all_modules:
+        to_cast = objects.to_cast(results)
+        return Outcome(results, keeps_dtype=converter.keeps_dtype, results_to_cast=to_cast)
     modules = ModulesWithMethods(plan, converter, lineage)
     modules.run()
 

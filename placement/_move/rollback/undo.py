@@ -104,6 +104,9 @@ class Undo:
     def save_for(self, plan: Plan) -> None:
         """The modules and tensors that the plan changes, and all that their own methods might."""
         modules, methods = plan.graph.modules, plan.methods
+        self.save_tensors(step.leaf.tensor for step in plan.moved_by(Mover.IN_PLACE))
+        if not modules:
+            return
         weights = [tensor for tensor, step in plan.steps.items() if step.leaf.is_registered]
         if weights or methods.has_calls or methods.late:
             self.save_modules(descendants(modules))  # `_apply` comes to skipped children too
@@ -111,7 +114,6 @@ class Undo:
         # Only the first time. Later it would hold on to our own copies, which a rollback must free.
         if plan.request.only is None and (has_methods or any(map(has_own_to, weights))):
             self.save_exposed(walk(*modules, reach=Reach.EXPOSED))
-        self.save_tensors(step.leaf.tensor for step in plan.moved_by(Mover.IN_PLACE))
 
     def save_modules(self, modules: Iterable[Module]) -> None:
         for module in modules:

@@ -26,6 +26,8 @@ class OwnMethods(NamedTuple):
 
 
 def own_methods(graph: Graph, request: Request, keeps_dtype: Things) -> OwnMethods:
+    if not (graph.modules or graph.with_own_to):
+        return OwnMethods()
     if request.only is not None:  # all but the late ones have had their turn
         late = [thing for thing in request.late if thing in graph]
         objects = [thing for thing in late if not _is_module(thing)]

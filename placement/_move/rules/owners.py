@@ -31,8 +31,10 @@ _DEVICE_FIELDS = ("device", "_device")
 
 def with_owners_decided(graph: Graph, request: Request, paths: Paths) -> Request:
     """The request, with the objects that move `whole`, and all that is `left` with the others."""
-    goal = request.goal
-    staying = NOTHING
+    is_only_modules = len(graph.objects) == len(graph.modules)
+    if is_only_modules or not (graph.modules or graph.referenced or request.options.skip_keys):
+        return request
+    goal, staying = request.goal, NOTHING
     if graph.referenced:  # a wrapper of a module that was passed has nothing of its own to move
         weights = IdentitySet(leaf.tensor for leaf in graph.leaves.values() if leaf.is_registered)
         staying = _with_a_change(walk(*graph.referenced), goal, weights)
@@ -64,12 +66,13 @@ def with_owners_decided(graph: Graph, request: Request, paths: Paths) -> Request
 
 def trained_in(graph: Graph, whole: Things) -> Things:
     """Leaves such as an agent's temperature, which keep their identity as a module's do."""
-    tensors = graph.below(whole, _is_no_module) & graph.data() if whole else ()
-    return IdentitySet(filter(is_trainable, tensors))
+    return IdentitySet(filter(is_trainable, graph.below(whole, _is_no_module) & graph.data()))
 
 
 def device_notes(graph: Graph, request: Request) -> list[Note]:
     """For each object that moves whole, and its helpers, such as a replay buffer."""
+    if not request.whole:
+        return []
     inside = graph.below(filter(request.may_change, request.whole), _is_no_module)
     holders = (thing for thing in inside if TYPES[type(thing)].kind in (RECORD, OBJECT))
     return [note for holder in holders for note in _outdated_notes(holder, request.goal)]

@@ -35,11 +35,15 @@ class TensorRules:
     ) -> None:
         self._graph, self._request = graph, request
         self._methods, self._keeps_dtype = methods, keeps_dtype
+        changes = request.goal.changes
+        self._changing = [leaf for leaf in graph.leaves.values() if changes(leaf.tensor)]
+        has_work = graph.modules and (self._changing or methods.has_calls)
+        self.staying = _staying(graph, request) if has_work else request.staying
 
     def mover_of(self, leaf: Leaf) -> Mover | None:
         """None for a tensor that stays. The first rule that applies decides."""
-        tensor, request = leaf.tensor, self._request
-        keeps_identity = leaf.role in (Role.WEIGHT, Role.TRAINED)
+        tensor, request, is_registered = leaf.tensor, self._request, leaf.is_registered
+        keeps_identity = leaf.role >= Role.TRAINED
         if leaf.is_at_home:  # an optimizer's step count, say
             return None
         if leaf.role is Role.OPTIMIZED:  # its model was not passed
@@ -47,15 +51,15 @@ class TensorRules:
         if tensor in request.replacements:
             return None
         # A skipped buffer may also be a plain attribute, and that holder can get a copy.
-        if tensor in self.staying and (keeps_identity or leaf.is_registered or tensor.is_meta):
+        if tensor in self.staying and (keeps_identity or is_registered or tensor.is_meta):
             return None
         is_loose = self._graph.links_to(tensor) and request.may_change(tensor)
-        if leaf.is_registered and not self._is_in_a_plain_module(leaf):
+        if is_registered and not self._is_in_a_plain_module(leaf):
             if request.only is None:  # that method has yet to run
                 return Mover.OWN_METHOD
             if leaf.role is Role.WEIGHT or not is_loose:  # it has kept this back
                 return None
-        elif not (leaf.is_registered or is_loose):
+        elif not (is_registered or is_loose):
             return None
         return Mover.IN_PLACE if keeps_identity else Mover.COPY
 
@@ -64,23 +68,25 @@ class TensorRules:
         return goal.uncast() if leaf.tensor in self._keeps_dtype else goal
 
     def steps(self) -> IdentityDict[Tensor, Step]:
-        graph, changes = self._graph, self._request.goal.changes
+        graph, request = self._graph, self._request
         steps: IdentityDict[Tensor, Step] = IdentityDict()
 
         def add(leaf: Leaf, mover: Mover | None, goal: Goal) -> None:
             if mover and goal.changes(leaf.tensor):
                 steps[leaf.tensor] = Step(leaf, mover, goal)
 
-        trained = trained_in(graph, self._request.whole)
-        for leaf in [leaf for leaf in graph.leaves.values() if changes(leaf.tensor)]:
-            if leaf.role is Role.DATA and leaf.tensor in trained:
+        trained = trained_in(graph, request.whole) if request.whole else ()
+        for leaf in self._changing:
+            if trained and leaf.role is Role.DATA and leaf.tensor in trained:
                 leaf = Leaf(leaf.tensor, Role.TRAINED)
-            add(leaf, self.mover_of(leaf), self.goal_of(leaf))
+            mover, goal = self.mover_of(leaf), self.goal_of(leaf)
+            if mover and (goal is request.goal or goal.changes(leaf.tensor)):
+                steps[leaf.tensor] = Step(leaf, mover, goal)
         for leaf in graph.leaves.values() if graph.modules and graph.optimizers else ():
-            if isinstance(leaf.holder, Tensor) and (goal := self._beside_parameter(leaf, steps)):
+            if isinstance(leaf.holder, Tensor) and (beside := self._beside_parameter(leaf, steps)):
                 steps.pop(leaf.tensor, None)
-                add(leaf, self.mover_of(leaf), goal)
-        for leaf, mover, _ in [step for _, step in steps.items() if step.mover is not Mover.COPY]:
+                add(leaf, self.mover_of(leaf), beside)
+        for leaf, mover, _ in [step for step in steps.values() if step.mover is not Mover.COPY]:
             if leaf.tensor.is_leaf and (grad := leaf.tensor.grad) is not None:
                 add(Leaf(grad, leaf.role, leaf.tensor, "grad"), mover, self.goal_of(leaf))
         return steps
@@ -106,17 +112,16 @@ class TensorRules:
         plain = (module for module in self._graph.modules if module not in self._methods.covered)
         return IdentitySet(tensor for module in plain for _, tensor in registered_in(module))
 
-    @cached_property
-    def staying(self) -> Things:
-        """Templates on `meta`, and the weights that the walk skipped but `_apply` comes to."""
-        graph, request = self._graph, self._request
-        staying = IdentitySet(request.staying)
-        if request.goal.device and request.goal.device.type != "meta":
-            staying.update(graph.templates())
-        has_gaps = request.options.skip_keys or request.leave or graph.with_own_to
-        for module in descendants(graph.modules) if has_gaps else ():
-            for _, tensor in registered_in(module):
-                if not ((leaf := graph.leaf_of(tensor)) and leaf.is_registered):
-                    has_grad = tensor.is_leaf and tensor.grad is not None
-                    staying.update([tensor, tensor.grad] if has_grad else [tensor])
-        return staying
+
+def _staying(graph: Graph, request: Request) -> Things:
+    """Templates on `meta`, and the weights that the walk skipped but `_apply` comes to."""
+    staying = IdentitySet(request.staying)
+    if request.goal.device and request.goal.device.type != "meta":
+        staying.update(graph.templates())
+    has_gaps = request.options.skip_keys or request.leave or graph.with_own_to
+    for module in descendants(graph.modules) if has_gaps else ():
+        for _, tensor in registered_in(module):
+            if not ((leaf := graph.leaf_of(tensor)) and leaf.is_registered):
+                has_grad = tensor.is_leaf and tensor.grad is not None
+                staying.update([tensor, tensor.grad] if has_grad else [tensor])
+    return staying

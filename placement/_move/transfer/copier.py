@@ -54,12 +54,14 @@ class Copier:
             copies[tensor] = self.new_data(tensor, goal)
         return copies[tensor]
 
-    def shared_copies(self, tensors: list[Tensor], goal: Goal, uncast: Container[int]) -> None:
-        """Make the shared copies of many tensors at once. `uncast` is as in `copy_all`."""
+    def shared_copies(self, wanted: list[tuple[Tensor, Goal]], goal: Goal) -> list[Tensor]:
+        """`shared_copy` for many that need one, each to `goal` with or without its cast."""
         tables = self._copies_for(goal), self._copies_for(goal.uncast())
-        new = {id(t): t for t in tensors if t not in tables[id(t) in uncast]}
+        uncast = {id(tensor) for tensor, its in wanted if its.dtype is None}
+        new = {id(t): t for t, its in wanted if t not in tables[not its.dtype]}
         for key, copy in self.copy_all(new, goal, uncast).items():
             tables[key in uncast][new[key]] = copy
+        return [tables[not its.dtype][tensor] for tensor, its in wanted]
 
     def forget(self, tensor: Tensor) -> None:
         """It may have changed since its shared copy was made."""

@@ -19,41 +19,38 @@ def make_copies(plan: Plan, copier: Copier) -> Replacements:
         return IdentityDict()
     try:
         warn_if_rounded(plan)
-        return _of_weights(plan, copier) | _of_data(plan, copier)
+        return _copies(plan, copier)
     except BaseException as error:
         name_culprit(error, plan.paths, copier.target)
         raise
 
 
-def _of_weights(plan: Plan, copier: Copier) -> Replacements:
-    with torch.no_grad():
-        return IdentityDict(
-            (leaf.tensor, copier.new_data(leaf.tensor, goal, is_due=True))
-            for leaf, _, goal in plan.moved_by(Mover.IN_PLACE)
-        )
-
-
-def _of_data(plan: Plan, copier: Copier) -> Replacements:
-    steps, aliases = plan.moved_by(Mover.COPY), IdentityDict[Tensor, Tensor]()
+def _copies(plan: Plan, copier: Copier) -> Replacements:
+    copies: Replacements = IdentityDict()
+    aliases: Replacements = IdentityDict()
     for group in plan.tied:
         moving = [tensor for tensor in group if tensor in plan.steps]
         aliases.update((alias, moving[0]) for alias in moving[1:])
-    steps = [step for step in steps if step.leaf.tensor not in aliases] if aliases else steps
-    sources = [(leaf.tensor, leaf.tensor, goal) for leaf, _, goal in steps]
-    # A module's buffers are not packed, nor is state that stays behind with its parameter.
-    packable = [
-        (leaf.tensor, goal)
-        for leaf, _, goal in steps
-        if not leaf.is_registered and goal == plan.goal_for(leaf.tensor)
-    ]
+
+    data = []  # small ones among these may be packed
+    for leaf, mover, goal in plan.steps.values():
+        tensor = leaf.tensor
+        if mover is Mover.IN_PLACE:
+            with torch.no_grad():
+                copies[tensor] = copier.new_data(tensor, goal, is_due=True)
+        elif leaf.holder is not None and (leaf.is_registered or goal != plan.goal_for(tensor)):
+            copies[tensor] = copier.shared_copy(tensor, goal)
+        elif tensor not in aliases:
+            data.append((tensor, tensor, goal))
     for array in plan.arrays:
         tensor, goal = _as_tensor(array), plan.goal_for(array)
-        sources.append((array, tensor, goal))
-        packable += [(tensor, goal)] if goal.changes(tensor) else []
-    uncast = {id(tensor) for tensor, goal in packable if goal.dtype is None}
-    copier.shared_copies([tensor for tensor, _ in packable], plan.request.goal, uncast)
-    copies = IdentityDict((old, copier.shared_copy(tensor, goal)) for old, tensor, goal in sources)
-    copies.update((alias, copies[first].detach()) for alias, first in aliases.items())
+        copies[array] = tensor
+        data += [(array, tensor, goal)] if goal.changes(tensor) else []
+    made = copier.shared_copies([(tensor, goal) for _, tensor, goal in data], plan.request.goal)
+    for (old, _, _), copy in zip(data, made, strict=True):
+        copies[old] = copy
+    for alias, first in aliases.items():
+        copies[alias] = copies[first].detach()
     return copies
 
 
