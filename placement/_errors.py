@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Hashable
 
-from placement._render import printable
+from placement._core.render import printable
 
 
 class PlacementError(RuntimeError):

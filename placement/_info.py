@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from enum import Enum, IntEnum
 from typing import TYPE_CHECKING, Literal
 
+from placement._core.render import Table, as_text, format_bytes
 from placement._dlpack import DLDeviceType
-from placement._render import Table, as_text, format_bytes
 
 if TYPE_CHECKING:
     import torch

@@ -13,18 +13,18 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.compiler import is_dynamo_compiling
 
+from placement._core.render import as_html, as_text, quoted
+from placement._core.rng import restore_state, saved_state
 from placement._info import DeviceInfo, GPUVendor
 from placement._move import move
 from placement._move.options import checked_options
-from placement._random import restore_state, saved_state
-from placement._render import as_html, as_text, quoted
 from placement._select.chooser import Chooser, global_chooser
 from placement._select.ids import FIRST, UNSET, DeviceId, either
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from placement._device import Backend, Device
+    from placement._core.device import Backend, Device
     from placement._select.chooser import Vendor
 
 __all__ = ["DeviceManager", "device_manager", "get_device", "set_device", "to_device"]

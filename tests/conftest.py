@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from placement import _errors, device_manager, get_device
-from placement import _machine as machine
+from placement._core import machine
 from placement._select.chooser import global_chooser
 from placement._simulator import install
 from tests.fakes import stacks

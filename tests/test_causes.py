@@ -122,7 +122,7 @@ import pathlib, sys
 if sys.argv[0] == "-c":
     def pretend():
         import pytest, torch
-        from placement import _machine as machine
+        from placement._core import machine
         from tests.fakes import stacks
         from tests.cuda.stand_ins import Card
         machine.ROOT, patch = pathlib.Path({str(host.root)!r}), pytest.MonkeyPatch()

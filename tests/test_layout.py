@@ -10,9 +10,8 @@ import placement
 from placement import kernels, testing, vendors
 from tests.support import ROOT, run_code
 
-DOORS = {"__init__", "__main__", "_cli", "_simulate", "_notebook", "_pytest_plugin", "testing"}
-LEAVES = {"_device", "_info", "_dlpack", "_errors", "_render", "_machine", "_build", "_version"}
-LEAVES |= {"_random", "_source", "_torch"}
+DOORS = {"__init__", "__main__", "_cli", "_notebook", "_pytest_plugin", "testing"}
+LEAVES = {"_core", "_errors", "_info", "_dlpack", "_version"}
 FOR_FEATURES = {"manager", "_select", "_move", "_walk"}
 # Besides itself and the leaves.
 MAY_IMPORT = {

@@ -8,11 +8,11 @@ from contextlib import ContextDecorator, suppress
 
 import torch
 
+from placement._core.render import printable
+from placement._core.torch_facts import is_out_of_memory
 from placement._diagnose import memory, mismatch
 from placement._diagnose.frames import entries, ipython, users_own
 from placement._errors import add_to_message
-from placement._render import printable
-from placement._torch import is_out_of_memory
 
 _MISMATCH = re.compile(
     r"(on|at) the same device|not on the expected device|same device type|different devices"

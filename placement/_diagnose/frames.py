@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from placement._torch import OUR_AND_TORCHS_FOLDERS
+from placement._core.torch_facts import OUR_AND_TORCHS_FOLDERS
 
 
 def ipython() -> Any:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from placement._core.render import Bar, Table, format_bytes
+from placement._diagnose.memory.storages import Storage, parts_of, storages_of
 from placement._diagnose.purposes import placed_on_purpose
-from placement._diagnose.storages import Storage, parts_of, storages_of
-from placement._render import Bar, Table, format_bytes
 from placement._walk.graph import Graph
 from placement._walk.leaf import Leaf, Role
 from placement._walk.paths import Paths

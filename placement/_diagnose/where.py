@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from placement._core.render import Bar, Table, as_html, as_text, format_bytes, printable
 from placement._diagnose import memory
 from placement._diagnose.frames import name_in, users_own
 from placement._diagnose.survey import ODD_ONES_NAMED, ROWS_SHOWN, Survey, more_note, share
 from placement._errors import PlacementError
-from placement._render import Bar, Table, as_html, as_text, format_bytes, printable
 from placement._select.ids import UNSET
 from placement._walk.walk import walk
 

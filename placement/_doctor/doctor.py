@@ -15,7 +15,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from placement._render import printable
+from placement._core.render import printable
 from placement._select.required import required_backend
 from placement._version import __version__
 

@@ -11,7 +11,7 @@ from placement._errors import first_cause
 from placement._select.required import is_candidate, required_backend
 
 if TYPE_CHECKING:
-    from placement._device import Device
+    from placement._core.device import Device
     from placement.vendors.built_in import Stack
 
 

@@ -22,7 +22,7 @@ from placement._move.transfer.packing import MIN_TENSORS
 from placement._walk.type_info import TYPES
 
 if TYPE_CHECKING:
-    from placement._device import Device
+    from placement._core.device import Device
 
 
 def move(

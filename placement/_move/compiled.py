@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from placement._device import Device
+from placement._core.device import Device
 from placement._move.options import Options
 
 _T = TypeVar("_T")

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from placement._core.render import quoted
 from placement._errors import PlacementError
-from placement._render import quoted
 
 if TYPE_CHECKING:
-    from placement._device import Device
+    from placement._core.device import Device
 
 _NO_KEYS: frozenset[Any] = frozenset()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from placement._device import Device
+from placement._core.device import Device
 from placement._move import rounds
 from placement._move.commit import commit
 from placement._move.options import Options

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
-from placement._device import Device
+from placement._core.device import Device
 from placement._move.options import NO_OPTIONS, Options
 from placement._walk import access
 from placement._walk.type_info import (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.nn import Module
 
-from placement._device import Device
+from placement._core.device import Device
 from placement._move.goal import Goal
 from placement._move.options import Options
 from placement._move.overrides import calls

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from placement._core.render import printable
 from placement._errors import warn_once
 from placement._move.options import Options as MoveOptions
 from placement._move.pipeline import Moved, run_phases
 from placement._move.request import Request
 from placement._move.rollback.transaction import Transaction, transact
-from placement._render import printable
 from placement._select.chooser import global_chooser
 from placement._walk.identity import NOTHING, IdentitySet
 from placement._walk.marks import OPTIONS

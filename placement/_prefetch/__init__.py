@@ -8,11 +8,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from placement._device import Device
+from placement._core.device import Device
+from placement._core.render import quoted
 from placement._move import move
 from placement._move.options import Options, checked_options
 from placement._move.touched import TouchedTensors
-from placement._render import quoted
 from placement._select.chooser import global_chooser
 from placement._select.ids import UNSET, DeviceId, either
 

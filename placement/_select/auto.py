@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from placement._device import Backend, Device
+from placement._core.device import Backend, Device
+from placement._core.render import format_bytes
 from placement._errors import DeviceUnavailableError, first_cause
-from placement._render import format_bytes
 
 _NEAR_TIE = 0.9
 

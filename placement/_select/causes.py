@@ -11,10 +11,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from placement import _machine as machine
-from placement._device import Backend
+from placement._core import machine
+from placement._core.device import Backend
+from placement._core.render import printable
 from placement._errors import Fault, first_cause
-from placement._render import printable
 from placement.vendors.built_in import Stack
 from placement.vendors.cuda_like import describe_torch
 

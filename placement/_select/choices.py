@@ -7,13 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
-from placement._device import Backend, Device
+from placement._core.device import Backend, Device
+from placement._core.torch_facts import DeviceClass
 from placement._errors import DeviceUnavailableError, PlacementError, warn_once
 from placement._select import launchers
 from placement._select.auto import Auto
 from placement._select.ids import CPU, DeviceId, Request, parse
 from placement._select.registry import Registry
-from placement._torch import DeviceClass
 
 
 class Choices:

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from placement._core.torch_facts import DeviceClass
 from placement._errors import DeviceUnavailableError, PlacementError
 from placement._select.ids import DeviceId, parse, parse_size
-from placement._torch import DeviceClass
 
 if TYPE_CHECKING:
-    from placement._device import Backend, Device
+    from placement._core.device import Backend, Device
     from placement._select.choices import Choices
     from placement._select.registry import Registry
     from placement.vendors import Vendor as Vendor

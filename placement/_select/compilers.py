@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from placement._render import quoted
-from placement._source import Compiler
+from placement._core.render import quoted
+from placement._core.source import Compiler
 from placement.vendors.built_in import built_in_stacks
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeAlias
 
 import torch
 
+from placement._core.render import quoted
+from placement._core.torch_facts import DeviceClass
 from placement._dlpack import HOST_CODES, TVM_SPELLINGS, DLDeviceType
 from placement._errors import warn_once
-from placement._render import quoted
-from placement._torch import DeviceClass
 
 
 class _HasDLPackDevice(Protocol):

@@ -10,7 +10,7 @@ import torch
 from placement._errors import DeviceUnavailableError, PlacementError
 
 if TYPE_CHECKING:
-    from placement._device import Backend, Device
+    from placement._core.device import Backend, Device
 
 
 class _Launcher(NamedTuple):

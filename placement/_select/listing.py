@@ -6,10 +6,10 @@ from dataclasses import fields
 from enum import Enum
 from typing import Any
 
-from placement._device import Device
+from placement._core.device import Device
+from placement._core.render import Bar, Table, format_bytes
 from placement._errors import first_cause
 from placement._info import GPUVendor
-from placement._render import Bar, Table, format_bytes
 from placement._select.chooser import Chooser
 
 

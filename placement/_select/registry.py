@@ -8,13 +8,13 @@ from functools import cached_property
 
 import torch
 
-from placement._device import Backend, Device
+from placement._core.device import Backend, Device
+from placement._core.torch_facts import torch_knows
 from placement._dlpack import DLDeviceType
 from placement._errors import DeviceUnavailableError
 from placement._select.causes import Status, examine, form_of, start
 from placement._select.ids import FORMS, Request
 from placement._select.required import is_candidate, required_backend
-from placement._torch import torch_knows
 from placement.vendors.base import Plugin, Vendor, load_plugin, plugin_entries
 from placement.vendors.built_in import Stack, built_in_stacks
 from placement.vendors.cpu import Cpu

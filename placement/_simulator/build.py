@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from placement._build import cached, compiler
+from placement._core.build import cached, compiler
 from placement._errors import PlacementError
 
 _SOURCES = Path(__file__).parent / "csrc"

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch.utils import backend_registration
 
-from placement._device import private_use_name
+from placement._core.device import private_use_name
+from placement._core.torch_facts import torch_knows
 from placement._errors import PlacementError
-from placement._torch import torch_knows
 
 _MAX_DEVICES = 16
 _DEFAULT_MEMORY = 16 * 2**30

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from placement._torch import torch_knows
+from placement._core.torch_facts import torch_knows
 
 # What else `to` is commonly given: `length.to("km")`.
 _NOT_DEVICES = frozenset({"unit", "units", "dtype", "type", "format", "fmt", "currency"})

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from placement._render import printable, quoted
+from placement._core.render import printable, quoted
 from placement._walk.access import ATTRIBUTE, ITEM, field_names
 from placement._walk.graph import Graph, Link
 from placement._walk.leaf import Leaf

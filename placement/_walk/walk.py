@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from placement._torch import DeviceClass
+from placement._core.torch_facts import DeviceClass
 from placement._walk import access, type_info
 from placement._walk.access import ATTRIBUTE, ITEM, MANAGED, SLOT
 from placement._walk.graph import Containment, Graph, Note

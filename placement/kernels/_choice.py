@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from placement._core.torch_facts import DeviceClass
 from placement._errors import PlacementError, first_cause, warn_once
 from placement._info import KernelBackend
 from placement._select.chooser import global_chooser
-from placement._torch import DeviceClass
 from placement._walk.type_info import ATOMS, RECORD, TYPES
 from placement._walk.walk import walk
 

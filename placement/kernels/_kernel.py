@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from placement._render import quoted
+from placement._core.render import quoted
+from placement._core.source import Loaded, Source
 from placement._select.chooser import global_chooser
 from placement._select.ids import DeviceId
-from placement._source import Loaded, Source
 from placement.kernels import _graph
 from placement.kernels._launch import Launcher
 

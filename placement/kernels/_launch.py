@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from placement._core.render import quoted
+from placement._core.source import Loaded
 from placement._errors import PlacementError
 from placement._info import DeviceInfo
-from placement._render import quoted
-from placement._source import Loaded
 from placement.kernels._types import BY_VALUE, UNKNOWN, WRITTEN, CType, parameter
 
 

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from placement._render import quoted
+from placement._core.render import quoted
+from placement._core.source import Loaded, Source, build
 from placement._select.chooser import global_chooser
 from placement._select.compilers import compiler_for
-from placement._source import Loaded, Source, build
 from placement.kernels import _names, _types
 from placement.kernels._kernel import Kernel
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from placement._device import GPU_DTYPES, Backend, Clues, Device
+from placement._core.device import GPU_DTYPES, Backend, Clues, Device
 from placement._dlpack import DLDeviceType
 from placement._errors import Fault
 from placement._info import GPUVendor, KernelBackend

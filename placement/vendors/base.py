@@ -5,10 +5,10 @@ from __future__ import annotations
 import inspect
 from typing import TYPE_CHECKING
 
-from placement._device import Backend, Clues, Device, read_once
+from placement._core.device import Backend, Clues, Device, read_once
+from placement._core.render import quoted
 from placement._errors import Fault, first_cause
 from placement._info import GPUVendor
-from placement._render import quoted
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

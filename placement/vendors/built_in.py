@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import groupby
 
-from placement._device import Backend, private_use_name
+from placement._core.device import Backend, private_use_name
 from placement.vendors.apple import Apple
 from placement.vendors.cuda import Cuda
 from placement.vendors.generic import Ascend, Cambricon, Gaudi, Generic

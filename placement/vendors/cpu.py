@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from placement import _machine as machine
-from placement._device import GPU_DTYPES, Backend, Device, read_once
+from placement._core import machine
+from placement._core.device import GPU_DTYPES, Backend, Device, read_once
 from placement._dlpack import DLDeviceType
 from placement._info import KernelBackend
 
 if TYPE_CHECKING:
-    from placement._source import Loaded, Source
+    from placement._core.source import Loaded, Source
 
 
 class _CpuDevice(Device):

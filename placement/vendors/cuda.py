@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from placement import _machine as machine
-from placement._device import GPU_DTYPES, Clues, Device, read_once
+from placement._core import machine
+from placement._core.device import GPU_DTYPES, Clues, Device, read_once
 from placement._dlpack import DLDeviceType
 from placement._errors import Fault
 from placement._info import GPUVendor, KernelBackend
@@ -23,7 +23,7 @@ from placement.vendors.cuda_like import CudaLike, if_jax_has, torch_build
 from placement.vendors.names import identify
 
 if TYPE_CHECKING:
-    from placement._source import Compiler, Loaded, Source
+    from placement._core.source import Compiler, Loaded, Source
 
 # From the CUDA C++ Programming Guide's technical specifications, for capability 5.0 and up.
 _DOCUMENTED = {

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 import torch
 
-from placement import _machine as machine
-from placement._device import Backend
+from placement._core import machine
+from placement._core.device import Backend
 from placement._errors import Fault
 from placement._info import KernelBackend
 

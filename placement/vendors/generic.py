@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from placement._device import Backend, Clues, Device
+from placement._core.device import Backend, Clues, Device
+from placement._core.machine import Chip
 from placement._dlpack import DLDeviceType
 from placement._info import GPUVendor
-from placement._machine import Chip
 
 
 class Generic(Backend):

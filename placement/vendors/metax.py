@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from placement._device import GPU_DTYPES, Clues, Device
+from placement._core.device import GPU_DTYPES, Clues, Device
 from placement._dlpack import DLDeviceType
 from placement._info import GPUVendor, KernelBackend
 from placement.vendors.cuda_like import CudaLike

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from placement._device import COMMON_DTYPES, Backend, Clues, Device
+from placement._core.device import COMMON_DTYPES, Backend, Clues, Device
 from placement._info import GPUVendor, KernelBackend
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from placement import _machine as machine
-from placement._device import Backend, Clues, Device
+from placement._core import machine
+from placement._core.device import Backend, Clues, Device
 from placement._dlpack import DLDeviceType
 from placement._errors import Fault
 from placement._info import GPUVendor, KernelBackend

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from placement._device import GPU_DTYPES, Clues, Device, read_once
+from placement._core.device import GPU_DTYPES, Clues, Device, read_once
+from placement._core.render import printable
 from placement._dlpack import DLDeviceType
 from placement._errors import Fault, warn_once
 from placement._info import GPUVendor, KernelBackend
-from placement._render import printable
 from placement.vendors.cuda_like import CudaLike, if_jax_has, runtime_count, torch_build
 from placement.vendors.names import identify
 
 if TYPE_CHECKING:
-    from placement._source import Compiler, Loaded, Source
+    from placement._core.source import Compiler, Loaded, Source
 
 # CDNA, and RDNA from its third generation, have bfloat16 matrix instructions.
 _FAST_BFLOAT16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")

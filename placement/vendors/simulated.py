@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from placement._device import GPU_DTYPES, Backend, Clues, Device
+from placement._core.device import GPU_DTYPES, Backend, Clues, Device
 from placement._errors import Fault, PlacementError
 from placement._info import KernelBackend
 from placement._simulator import install
 from placement.vendors.cpu import interpreted_triton
 
 if TYPE_CHECKING:
-    from placement._source import Loaded, Source
+    from placement._core.source import Loaded, Source
 
 
 class _SimulatedDevice(Device):

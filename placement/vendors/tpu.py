@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from placement import _machine as machine
-from placement._device import COMMON_DTYPES, Backend, Clues, Device, private_use_name
+from placement._core import machine
+from placement._core.device import COMMON_DTYPES, Backend, Clues, Device, private_use_name
 from placement._dlpack import DLDeviceType
 from placement._info import GPUVendor, KernelBackend
 from placement.vendors.xla import Xla, XlaDevice

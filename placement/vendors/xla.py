@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from placement import _machine as machine
-from placement._device import COMMON_DTYPES, Backend, Clues, Device
+from placement._core import machine
+from placement._core.device import COMMON_DTYPES, Backend, Clues, Device
 from placement._errors import warn_once
 
 

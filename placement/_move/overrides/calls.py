@@ -12,12 +12,12 @@ from torch import overrides
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
+from placement._core.render import printable
+from placement._core.torch_facts import is_out_of_memory
 from placement._errors import PlacementWarning, first_cause, warn_once
 from placement._move.rollback import interrupts
 from placement._move.rollback.failure import blame, release_frames
 from placement._move.transfer.copier import Copier
-from placement._render import printable
-from placement._torch import is_out_of_memory
 from placement._walk.identity import NOTHING, Things
 from placement._walk.paths import Paths
 from placement._walk.type_info import own_to_of

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from placement._core.torch_facts import has_own_to
 from placement._move.overrides.converter import Converter
 from placement._move.overrides.lineage import KeepParameters, Lineage
-from placement._torch import has_own_to
 
 # What `Module.to` calls between two copies. None of it touches a tensor's values.
 _BOOKKEEPING = frozenset(

@@ -6,6 +6,7 @@ from functools import partial
 
 from torch.nn import Module
 
+from placement._core.render import printable
 from placement._errors import warn_once
 from placement._move.goal import Goal
 from placement._move.overrides import calls
@@ -16,7 +17,6 @@ from placement._move.overrides.lineage import Lineage
 from placement._move.parameters import skipped_buffers
 from placement._move.plan import Plan
 from placement._move.rollback.undo import Undo
-from placement._render import printable
 from placement._walk.graph import descendants, registered_in
 from placement._walk.identity import IdentitySet, Things
 from placement._walk.type_info import own_to_of

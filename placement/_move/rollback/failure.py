@@ -6,11 +6,11 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING
 
+from placement._core.torch_facts import OUR_AND_TORCHS_FOLDERS, is_out_of_memory
 from placement._errors import PlacementError, add_to_message
-from placement._torch import OUR_AND_TORCHS_FOLDERS, is_out_of_memory
 
 if TYPE_CHECKING:
-    from placement._device import Device
+    from placement._core.device import Device
     from placement._walk.paths import Paths
 
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from placement._device import Device
+from placement._core.device import Device
 from placement._move.overrides import calls
 from placement._move.rollback import interrupts
 from placement._move.rollback.failure import release_frames

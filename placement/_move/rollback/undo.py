@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from placement._core.torch_facts import has_own_to
 from placement._move.parameters import give_data, renew_rnn_weights
 from placement._move.plan import Plan
 from placement._move.rollback import interrupts
 from placement._move.rules.tensors import Mover
 from placement._move.views import view_of
-from placement._torch import has_own_to
 from placement._walk.contents import Contents
 from placement._walk.graph import Graph, descendants
 from placement._walk.identity import IdentityDict

@@ -9,10 +9,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from placement._core.render import printable
 from placement._errors import warn_once
 from placement._move.request import Request
 from placement._move.rules import owners
-from placement._render import printable
 from placement._walk.graph import Graph, Note
 from placement._walk.identity import IdentitySet, Things
 from placement._walk.type_info import TYPES

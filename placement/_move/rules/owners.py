@@ -13,11 +13,11 @@ from typing import Any
 
 from torch.nn import Module
 
+from placement._core.render import printable
+from placement._core.torch_facts import DeviceClass, torch_knows
 from placement._errors import PlacementError, warn_once
 from placement._move.goal import Goal
 from placement._move.request import Request
-from placement._render import printable
-from placement._torch import DeviceClass, torch_knows
 from placement._walk import access
 from placement._walk.graph import Graph, Note
 from placement._walk.identity import NOTHING, IdentityDict, IdentitySet, Things

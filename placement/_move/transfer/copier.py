@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from placement._core.torch_facts import is_out_of_memory
 from placement._move.goal import Goal
 from placement._move.rollback import interrupts
 from placement._move.rollback.failure import blame
 from placement._move.transfer import packing
-from placement._torch import is_out_of_memory
 from placement._walk.identity import IdentityDict
 
 if TYPE_CHECKING:
-    from placement._device import Device
+    from placement._core.device import Device
     from placement._move.transfer.host_spill import HostSpill
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from placement._device import Device
+from placement._core.device import Device
 from placement._move.goal import Goal
 from placement._move.parameters import give_data
 from placement._walk.graph import Graph

@@ -20,7 +20,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from placement._move.transfer import staging
 
 if TYPE_CHECKING:
-    from placement._device import Device
+    from placement._core.device import Device
 
 # With fewer, packing's fixed cost is more than the driver's calls that it saves.
 MIN_TENSORS = 64

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from placement._core.torch_facts import is_out_of_memory
 from placement._errors import warn_once
 from placement._move.plan import Plan
 from placement._move.rules.tensors import Mover
-from placement._torch import is_out_of_memory
 from placement._walk.graph import Graph
 from placement._walk.leaf import Role
 

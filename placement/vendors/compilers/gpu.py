@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from placement._device import Device
+from placement._core.device import Device
+from placement._core.source import Binary, Source, build
 from placement._errors import CompileError, PlacementError
-from placement._source import Binary, Source, build
 
 _MAX_THREADS_PER_BLOCK, _SHARED_SIZE_BYTES = 0, 1  # a function's attributes
 

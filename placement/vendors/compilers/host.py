@@ -16,9 +16,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from placement._build import compiler, in_the_cache
+from placement._core.build import compiler, in_the_cache
+from placement._core.source import Binary, Source, build
 from placement._errors import CompileError, PlacementError
-from placement._source import Binary, Source, build
 
 _FLAGS = [
     *("-std=c++20", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", "-Werror=return-type"),

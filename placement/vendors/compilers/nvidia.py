@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from placement._device import Device
-from placement._source import Source
+from placement._core.device import Device
+from placement._core.source import Source
 from placement.vendors.compilers.gpu import OnGpu, RuntimeCompiler, first_library
 
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
+from placement._core.render import as_text, printable
 from placement._errors import PlacementError, first_cause
-from placement._render import as_text, printable
 from placement._select.required import required_backend
 from placement._version import __version__
 
@@ -84,8 +84,8 @@ def _simulate(
         parser.error(f"there is no script {program[0]!r}; for a module, use -m")
     if (required := required_backend()) not in ("", "sim"):
         parser.error(f"PLACEMENT_BACKEND requires {required!r}, not the simulator; unset it")
+    from placement._cli.runner import run_program
     from placement._select.ids import parse_size
-    from placement._simulate import run_program
     from placement.testing import simulate
 
     try:

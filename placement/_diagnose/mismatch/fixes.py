@@ -11,7 +11,7 @@ from types import TracebackType
 import torch
 
 from placement._diagnose.frames import variables
-from placement._diagnose.suspects import Suspect, in_callers
+from placement._diagnose.mismatch.suspects import Suspect, in_callers
 from placement._walk.leaf import is_trainable
 
 

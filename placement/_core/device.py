@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 
-from placement import _machine as machine
+from placement._core import machine
 from placement._dlpack import DLDeviceType
 from placement._errors import Fault, PlacementError
 from placement._info import DeviceInfo, GPUVendor, KernelBackend
 
 if TYPE_CHECKING:
-    from placement._source import Compiler, Loaded, Source
+    from placement._core.source import Compiler, Loaded, Source
 
 _T = TypeVar("_T")
 COMMON_DTYPES = frozenset(

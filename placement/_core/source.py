@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from placement._build import cached
+from placement._core.build import cached
 from placement._errors import CompileError
 
 if TYPE_CHECKING:

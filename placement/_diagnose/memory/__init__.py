@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module
 
-from placement._diagnose import caches
+from placement._core.render import format_bytes, printable
 from placement._diagnose.frames import ipython, variables
-from placement._diagnose.storages import Storage, StorageFinder
+from placement._diagnose.memory import caches
+from placement._diagnose.memory.storages import Storage, StorageFinder
 from placement._errors import PlacementError
-from placement._render import format_bytes, printable
 from placement._select.chooser import global_chooser
 from placement.manager import device_manager
 

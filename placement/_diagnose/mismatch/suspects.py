@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from placement._core.torch_facts import torch_knows
 from placement._diagnose.frames import variables
+from placement._diagnose.mismatch.source import UNKNOWN, failing_node, operands, value_of
 from placement._diagnose.purposes import placed_on_purpose
-from placement._diagnose.source import UNKNOWN, failing_node, operands, value_of
 from placement._diagnose.survey import every_tensor, left_behind
-from placement._torch import torch_knows
 from placement._walk.leaf import Role
 from placement._walk.paths import Paths
 from placement._walk.walk import Reach, walk

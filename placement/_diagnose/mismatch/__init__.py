@@ -8,17 +8,17 @@ from collections.abc import Iterator
 
 import torch
 
-from placement._diagnose.fixes import Verdict
+from placement._core.torch_facts import torch_knows
 from placement._diagnose.frames import entries, place_of, users_own
-from placement._diagnose.source import failing_node
-from placement._diagnose.suspects import (
+from placement._diagnose.mismatch.fixes import Verdict
+from placement._diagnose.mismatch.source import failing_node
+from placement._diagnose.mismatch.suspects import (
     Suspect,
     find_suspects,
     in_callers,
     is_cpu_scalar,
     tensors_at_the_failure,
 )
-from placement._torch import torch_knows
 
 HEADING = "Device mismatch at "
 

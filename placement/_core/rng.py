@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from placement._device import Device
+from placement._core.device import Device
+from placement._core.render import printable, quoted
 from placement._errors import warn_once
-from placement._render import printable, quoted
 
 
 def _stack_of(device: Device) -> str:
