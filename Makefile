@@ -58,8 +58,9 @@ notebooks: $(VENV)/.has-tools
 
 test-xla: $(ENVS)/xla/.ready
 	$(ON_XLA) $(ENVS)/xla/bin/python -m pytest -m "" --on xla:0 $(ARGS) \
-		tests/stacks/test_xla.py tests/test_move_*.py tests/test_place.py \
-		tests/test_own_methods.py tests/test_prefetch.py tests/test_rollback.py
+		tests/stacks/test_xla.py tests/place tests/prefetch/test_prefetch.py \
+		$(addprefix tests/move/,overrides rollback test_data.py test_identity.py test_modules.py \
+		test_owners.py test_properties.py test_state_dicts.py)
 
 test-oldest: $(ENVS)/oldest/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/oldest/bin/python -m pytest -n 2 $(ARGS)

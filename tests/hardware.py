@@ -19,10 +19,8 @@ SEARCH_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPAT
 SECONDS = 450  # in all, so that it ends within eight minutes
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 ON_THE_DEVICE = [
-    *("test_move_data", "test_move_modules", "test_move_identity", "test_move_properties"),
-    *("test_own_methods", "test_casts", "test_place", "test_rollback"),
-    *("test_packing", "test_waits", "test_prefetch", "test_workers"),
-    *("test_programs", "test_program_mistakes"),
+    *("move", "place", "prefetch"),
+    *("kernels/test_programs.py", "kernels/test_program_mistakes.py"),
 ]
 _MOST_FAILURES_NAMED = 8
 
@@ -81,12 +79,13 @@ def summary(status, output):
 def check(listing, deadline, log):
     """The report's lines, and whether everything passed."""
     device = listing["devices"][0]["device"]
-    files = [f"tests/{name}.py" for name in ON_THE_DEVICE]
+    files = [f"tests/{name}" for name in ON_THE_DEVICE]
+    files += ["--ignore", "tests/move/test_against_to.py"]  # it would take most of the time
     rehearsal = ["--rehearse"] if listing["backend"] == "sim" else []
     steps = {  # each with the most of the time that it may take
         "transfer benchmark": (["benchmarks/transfers.py", *rehearsal], 90),
         "launch benchmark": (["benchmarks/launches.py"], 40),
-        "contract and examples": ([*PYTEST, "--on", device, "tests/test_hardware.py"], 200),
+        "contract and examples": ([*PYTEST, "--on", device, "tests/vendors/test_hardware.py"], 200),
         "moves, `@place`, rollback, `prefetch`, kernels": ([*PYTEST, "--on", device, *files], 400),
     }
     rows, details, passed = [], [], True

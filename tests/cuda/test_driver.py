@@ -22,10 +22,10 @@ from placement import (
     to_device,
 )
 from placement.testing import simulate
-from tests import contract
 from tests.cuda.driver import alone, calls, cards_with_a_context, failure_in_a_child, show
 from tests.cuda.stand_ins import GIB, Card
 from tests.support import CPU, numbers, run, warns_once
+from tests.vendors import contract
 
 pytestmark = [pytest.mark.stack, pytest.mark.real_machine]
 FIRST, SECOND = torch.device("cuda:0"), torch.device("cuda:1")

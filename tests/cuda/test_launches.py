@@ -9,7 +9,7 @@ import torch
 from placement import PlacementError
 from placement.kernels import kernel
 from tests.cuda.driver import alone, cards_with_a_context, last_launch
-from tests.kernel_source import new_program
+from tests.kernels.kernel_source import new_program
 
 pytestmark = [pytest.mark.stack, pytest.mark.real_machine]
 

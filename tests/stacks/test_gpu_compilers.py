@@ -9,7 +9,7 @@ import pytest
 
 from placement.kernels import CompileError, Program
 from placement.vendors.compilers import amd
-from tests.kernel_source import new_program
+from tests.kernels.kernel_source import new_program
 from tests.support import ROOT
 
 pytestmark = [pytest.mark.stack, pytest.mark.real_machine]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from placement import device_of, to_device, where
-from tests.differential import differences, outputs, seeded
+from tests.move.differential import differences, outputs, seeded
 from tests.support import CPU, numbers, start_simulator, warns_once
 
 pytestmark = pytest.mark.stack

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from placement import place, to_device
-from tests.differential import outputs, seeded
+from tests.move.differential import outputs, seeded
 from tests.support import start_simulator
 
 pytestmark = pytest.mark.stack

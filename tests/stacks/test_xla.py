@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from placement import GPUVendor, device_manager, get_device, prefetch, to_device
-from tests import contract
 from tests.support import losses, run
+from tests.vendors import contract
 
 pytestmark = pytest.mark.stack
 
@@ -75,6 +75,6 @@ def test_the_doctor_computes_there():
 
 def test_a_resumed_run_is_exactly_one_that_never_stopped(tmp_path):
     def train(file, steps):
-        return run("-m", "tests.llama", tmp_path / file, steps, "bfloat16")
+        return run("-m", "tests.manager.llama", tmp_path / file, steps, "bfloat16")
 
     assert train("stopped", 3) + train("stopped", 6) == train("whole", 6)

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from placement import device_manager, device_of, to_device
 from placement._select.chooser import global_chooser
-from tests.data_cases import graph
+from tests.move.data_cases import graph
 from tests.support import start_simulator, transfers_during
 
 DTYPES = (torch.float32, torch.int64, torch.bool)

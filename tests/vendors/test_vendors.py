@@ -16,11 +16,11 @@ from placement import (
     to_device,
 )
 from placement.vendors import Vendor
-from tests import contract
 from tests.cuda.stand_ins import LIBRARY_NOT_FOUND, Card
 from tests.fakes import stacks
 from tests.fakes.host import AMAZON, MOORE_THREADS
 from tests.support import CPU, ROOT, needs_simulator, run_code
+from tests.vendors import contract
 
 # fake: backend, device type, maker, distributed backend, compiler backend
 EXPECTED = {
@@ -70,7 +70,8 @@ def test_contract(fake, monkeypatch):
 def test_contract_with_real_tensors(fake):
     output = run_code(f"""
         import pytest
-        from tests import contract, test_vendors
+        from tests.vendors import contract
+        from tests.vendors import test_vendors
         test_vendors.check_vendor({fake!r}, pytest.MonkeyPatch())
         contract.check_moves()
         print("held")
@@ -95,7 +96,7 @@ def test_the_cpu_answers_too():
     assert torch.initial_seed() == 7
 
 
-with (ROOT / "tests/data/device_names.tsv").open() as table:
+with (ROOT / "tests/vendors/data/device_names.tsv").open() as table:
     NAMES = [(r["name"], r["build"], r["vendor"]) for r in csv.DictReader(table, delimiter="\t")]
 NAMES += [
     ("Quadro K100M", "cuda", "nvidia"),
@@ -283,7 +284,7 @@ def test_plugins_come_first_and_a_broken_one_warns(host, monkeypatch):
     host.install("bad_plugin", "raise SystemExit('no')", entry_points=f"{group}bad = bad_plugin:V")
     with pytest.warns(PlacementWarning, match="bad_plugin:V did not load: SystemExit: no"):
         assert get_device() == CPU
-    host.install("good_plugin", entry_points=f"{group}pretend = tests.test_vendors:Pretend")
+    host.install("good_plugin", entry_points=f"{group}pretend = tests.vendors.test_vendors:Pretend")
     monkeypatch.syspath_prepend(host.site)
     stacks.cuda(monkeypatch)
     device_manager.refresh()

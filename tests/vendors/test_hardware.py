@@ -3,8 +3,8 @@
 import pytest
 
 from placement import device_manager
-from tests import contract
 from tests.support import losses, run
+from tests.vendors import contract
 
 
 @pytest.fixture(autouse=True)

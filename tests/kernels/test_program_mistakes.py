@@ -11,7 +11,7 @@ import torch
 
 from placement import PlacementError
 from placement.kernels import CompileError, Program
-from tests.kernel_source import new_program
+from tests.kernels.kernel_source import new_program
 from tests.support import environment
 
 PROGRAM = new_program()

@@ -1,4 +1,4 @@
-"""Trains a small Llama-style model, and resumes it: python -m tests.llama FILE STEPS DTYPE"""
+"""Trains a small Llama-style model, and resumes it. Its arguments are FILE STEPS DTYPE."""
 
 import os
 import sys

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from placement import to_device
-from tests.differential import differences, outputs, seeded
+from tests.move.differential import differences, outputs, seeded
 
 pytest.importorskip("expecttest")
 with torch.backends.__allow_nonbracketed_mutation():  # or importing it would freeze torch's flags

@@ -117,7 +117,9 @@ def test_there_is_no_peak_where_the_stack_keeps_none(stack, monkeypatch):
 )
 def test_a_resumed_run_is_exactly_one_that_never_stopped(backend, dtype, tmp_path):
     def train(file, steps):
-        return run("-m", "tests.llama", tmp_path / file, steps, dtype, PLACEMENT_BACKEND=backend)
+        return run(
+            "-m", "tests.manager.llama", tmp_path / file, steps, dtype, PLACEMENT_BACKEND=backend
+        )
 
     whole = train("whole", 8)
     assert f"torch.{dtype} scale {'65536' if dtype == 'float16' else '1'}" in whole

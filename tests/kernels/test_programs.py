@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from placement.kernels import Program, kernel
-from tests.kernel_source import new_program
+from tests.kernels.kernel_source import new_program
 
 PROGRAM = new_program()
 in_one_graph = pytest.mark.skipif(torch.__version__ < "2.5", reason="a graph break there")

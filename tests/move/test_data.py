@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from placement import PlacementWarning, device_of, to_device, where
-from tests.data_cases import CASES
+from tests.move.data_cases import CASES
 from tests.support import CPU, Box, in_five_phases, numbers, start_simulator, warns_once
 
 
