@@ -3,12 +3,21 @@
 import ast
 import graphlib
 import inspect
+import re
 
 import pytest
 
 import placement
-from placement import kernels, testing, vendors
-from tests.support import ROOT, run_code
+from placement import (
+    kernels,
+    testing,
+    vendors,
+)
+from tests.support import (
+    ROOT,
+    run,
+    run_code,
+)
 
 DOORS = {"__init__", "__main__", "_cli", "_notebook", "_pytest_plugin", "testing"}
 LEAVES = {"_core", "_errors", "_info", "_dlpack", "_version"}
@@ -160,3 +169,23 @@ def test_the_public_signatures():
         "amp_dtype=None)",
     }
     assert {f: signature(f).replace("device=<unset>", "DEVICE") for f in expected} == expected
+
+
+@pytest.mark.slow
+def test_what_a_type_checker_sees(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "use.py").write_text(
+        "import numpy, torch\n"
+        "from placement import to_device, to_devise\n"
+        "from placement.kernels import Program, Programme\n"
+        "reveal_type(to_device(numpy.ones(2), device=0))\n"
+        "reveal_type(to_device(torch.nn.Parameter()))\n"
+        "reveal_type(to_device([1]))\n"
+    )
+    output = run("-m", "mypy", "--follow-imports=silent", tmp_path / "use.py", status=1, cwd=ROOT)
+    assert re.findall(r'no attribute "(\w+)"', output) == ["to_devise", "Programme"]
+    assert re.findall(r'Revealed type is "[\w.]*?(\w+)[\["]', output) == [
+        "Tensor",
+        "Parameter",
+        "list",
+    ]

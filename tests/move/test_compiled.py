@@ -7,7 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from placement import device_of, get_device, place, set_device, to_device
+from placement import (
+    device_of,
+    get_device,
+    place,
+    set_device,
+    to_device,
+)
 from placement.kernels import kernel
 from tests.support import CPU, numbers
 
@@ -128,3 +134,8 @@ def test_a_numpy_integer_is_an_index(sim):
     index = np.int64(1)
     step = torch.compile(lambda x: to_device(x, index) + 1, backend="eager")
     assert step(numbers()).device == sim[1]
+
+
+def test_device_compiles_whole(sim):
+    move = torch.compile(lambda x: to_device(x, device=1) + 1, backend="eager", fullgraph=True)
+    assert move(numbers()).device == sim[1]

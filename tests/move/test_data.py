@@ -12,9 +12,21 @@ import pytest
 import torch
 from torch import nn
 
-from placement import PlacementWarning, device_of, to_device, where
+from placement import (
+    PlacementWarning,
+    device_of,
+    to_device,
+    where,
+)
 from tests.move.data_cases import CASES
-from tests.support import CPU, Box, in_five_phases, numbers, start_simulator, warns_once
+from tests.support import (
+    CPU,
+    Box,
+    in_five_phases,
+    numbers,
+    start_simulator,
+    warns_once,
+)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:Sparse CSR")
@@ -344,3 +356,9 @@ def test_a_tensordict_that_claimed_no_device_is_on_one_after_a_move(device_or_me
     original = pytest.importorskip("tensordict").TensorDict({"a": numbers()}, [3])
     assert to_device(original, "cpu") is original
     assert to_device(original, device_or_meta).device == original.to(device_or_meta).device
+
+
+@pytest.mark.parametrize("options", [(torch.float16,), (None, torch.float16)])
+def test_options_are_taken_only_by_name(options):
+    with pytest.raises(TypeError, match="by name"):
+        to_device(numbers(), 0, *options)

@@ -17,7 +17,14 @@ from placement import (
     set_device,
     to_device,
 )
-from tests.support import CPU, ROOT, numbers, run, transfers_during
+from tests.support import (
+    CPU,
+    ROOT,
+    numbers,
+    run,
+    transfers_during,
+    warns_once,
+)
 
 META = torch.device("meta")
 
@@ -427,3 +434,13 @@ def test_a_class_whose_new_takes_the_arguments_needs_no_init(device_or_meta):
             return instance
 
     assert Sized(2).table.device == device_or_meta
+
+
+def test_place_takes_a_function_and_a_device(sim):
+    assert place(numbers, device=1)().device == sim[1]
+
+
+def test_placing_torchs_own_class_warns():
+    theirs = type("Linear", (nn.Module,), {"__module__": nn.Linear.__module__})
+    with warns_once("every Linear that is built from now on"):
+        place(theirs)

@@ -5,11 +5,22 @@ import sys
 import pytest
 import torch
 
-from placement import DeviceManager, DeviceUnavailableError, device_manager, get_device, to_device
+from placement import (
+    DeviceManager,
+    DeviceUnavailableError,
+    device_manager,
+    get_device,
+    to_device,
+)
 from placement._select.ids import parse_size
 from tests.cuda.stand_ins import DRIVER_NOT_LOADED, GIB, Card
 from tests.fakes import stacks
-from tests.support import CPU, environment, needs_simulator, start_simulator
+from tests.support import (
+    CPU,
+    environment,
+    needs_simulator,
+    start_simulator,
+)
 
 STARTS_A_CONTEXT = {"mem_get_info", "set_device", "synchronize"}
 
@@ -181,3 +192,14 @@ def test_one_failed_start_of_nvml_is_not_remembered(monkeypatch):
     device_manager._repr_html_()
     stacks.nvml(monkeypatch, machine)
     assert get_device("auto").index == 1
+
+
+@pytest.mark.parametrize("fraction", [0.5, "0.9", 1e-9])
+def test_a_fraction_of_memory_is_refused(fraction):
+    with pytest.raises(ValueError, match="takes no fraction"):
+        get_device("auto", min_free_memory=fraction)
+
+
+@pytest.mark.parametrize("size", [8e9, 0, 1, "0.5 GiB"])
+def test_other_sizes_stay_valid(size, sim):
+    assert get_device("auto", min_free_memory=size) in sim

@@ -8,15 +8,17 @@ import torch
 from placement import (
     DeviceManager,
     DeviceUnavailableError,
+    DLDeviceType,
     PlacementWarning,
     device_manager,
     get_device,
+    place,
     set_device,
     to_device,
 )
 from placement.vendors import Vendor
 from tests.fakes import stacks
-from tests.support import CPU, numbers
+from tests.support import CPU, numbers, warns_once
 
 PORTABLE = [None, "gpu", 0, "0", "gpu:0", " GPU:0 ", np.int64(0), "auto"]
 THE_CPU = [-1, "-1", "cpu", "cpu:0", " CPU", CPU, torch.device("cpu", 0), torch.ones(1), (1, 0)]
@@ -137,3 +139,16 @@ def test_eight_threads_detect_once_and_agree(sim):
     for thread in threads:
         thread.join()
     assert (len(probes), len(answers), len(set(answers))) == (1, 8, 1)
+
+
+@pytest.mark.parametrize("call", [place, get_device, lambda given: to_device(numbers(), given)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, " BFloat16"])
+def test_a_dtype_as_the_device_points_to_dtype(call, dtype):
+    with pytest.raises((TypeError, ValueError), match="dtype=torch.bfloat16"):
+        call(dtype)
+
+
+def test_a_pair_that_looks_like_two_gpus_warns():
+    assert get_device((1, 0)) == get_device((DLDeviceType.kDLCPU, 2)) == CPU
+    with warns_once("not as a list of GPUs"):
+        assert get_device((1, 2)) == CPU
