@@ -65,10 +65,22 @@ def test_there_are_no_cycles():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
 
 
-def test_hardly_a_function_takes_an_index():
-    trees = [ast.parse(path.read_text()) for path in FILES.values()]
-    arguments = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.arg)]
-    assert [argument.arg for argument in arguments].count("index") <= 12
+# Within the mover, a phase may import only the values and tools of earlier ones.
+LATER_PHASES = {
+    "plan": ("overrides.outcome", "transfer.copies", "commit", "rollback.undo", "pipeline"),
+    "rules": ("overrides", "transfer.copier", "transfer.copies", "commit", "rollback", "pipeline"),
+    "overrides": ("transfer.copies", "commit", "rounds", "pipeline"),
+    "transfer": ("overrides", "commit", "rounds", "pipeline"),
+}
+
+
+@pytest.mark.parametrize("phase", LATER_PHASES)
+def test_a_phase_of_a_move_knows_no_later_one(phase):
+    modules = [module for module in FILES if module.startswith(f"placement._move.{phase}")]
+    later = tuple(f"placement._move.{name}" for name in LATER_PHASES[phase])
+    assert [
+        name for module in modules for name in imports_of(module) if name.startswith(later)
+    ] == []
 
 
 @pytest.mark.parametrize("module", [module for module in FILES if part_of(module) != "vendors"])
