@@ -15,7 +15,7 @@ ON_XLA := unshare -n env PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2
 
 .PHONY: demo test lint bench test-hardware test-xla test-oldest test-broken-packages \
 	test-pretrained test-install test-libraries test-rehearsal test-cuda test-operators \
-	test-compilers test-programs notebooks
+	test-compilers test-programs coverage notebooks
 
 demo: $(VENV)/.has-placement
 	$(BIN)/python examples/train.py $(ARGS)
@@ -25,6 +25,9 @@ test: $(VENV)/.has-tools
 
 test-programs: $(VENV)/.has-tools
 	OMP_NUM_THREADS=1 $(BIN)/python $(SUITE) -m slow $(ARGS)
+
+coverage: $(VENV)/.has-tools
+	OMP_NUM_THREADS=1 $(BIN)/python $(SUITE) --cov --cov-report=term-missing:skip-covered $(ARGS)
 
 # Installs nothing, so that it can check a vendor's own Python: make test-hardware PYTHON=...
 test-hardware:
