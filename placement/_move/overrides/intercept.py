@@ -19,6 +19,7 @@ _BOOKKEEPING = frozenset(
     {"__get__", "__set__", "is_floating_point", "is_complex", "requires_grad_", "detach"}
     | {"_parse_to", "_set_grad_enabled", "_has_compatible_shallow_copy_type"}
 )
+_ALIASES = (Tensor.detach, Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
 class InterceptTo(KeepParameters):
@@ -48,8 +49,11 @@ class InterceptTo(KeepParameters):
             result = func(*args, **kwargs) if result is None else result
             self._converter.saw(args[0], *asked, result)
             return result
-        if getattr(func, "__name__", None) not in _BOOKKEEPING:
-            self._converter.copier.wait()  # it may overwrite a source, or use another stream
+        name, copier = getattr(func, "__name__", None), self._converter.copier
+        if name not in _BOOKKEEPING:
+            copier.wait()  # it may overwrite a source, or use another stream
+        if args and (name not in _BOOKKEEPING or func in _ALIASES):
+            copier.forget(args[0])
         return func(*args, **kwargs)
 
     def _to(
