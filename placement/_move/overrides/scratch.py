@@ -9,7 +9,7 @@ from placement._move.rebuild import rebuild
 from placement._walk import access
 from placement._walk.contents import Contents
 from placement._walk.graph import Graph
-from placement._walk.identity import IdentityDict, IdentitySet, Things
+from placement._walk.identity import NOTHING, IdentityDict, IdentitySet, Things
 from placement._walk.type_info import BACK_REFERENCE, OBJECT, RECORD, TYPES
 from placement._walk.walk import walk
 
@@ -27,12 +27,15 @@ class ScratchCopies:
         mutable = [thing for thing in self._copied if not TYPES[type(thing)].is_rebuilt]
         shared = IdentitySet(t for t in graph.objects.values() if t not in self._copied)
         self._copies, _ = rebuild(graph, IdentityDict(), shared, also=mutable)
-        for root in roots:
-            copy: Any = self._copies.setdefault(root, root)
-            # Its own `__copy__` may know of more that such a method writes to.
-            if hasattr(getattr(type(copy), "__copy__", None), "__code__"):
-                self._copies[root] = copy.__copy__()
-        self._contents = [(thing, Contents(self._copies[thing])) for thing in mutable]
+        # Its own `__copy__` may know of more that such a method writes to.
+        deeper = [r for r in roots if hasattr(getattr(type(r), "__copy__", None), "__code__")]
+        known = graph.everything() | self._copies.values() if deeper else NOTHING
+        self._contents = []
+        for root in deeper:
+            self._copies[root] = self.of(root).__copy__()
+            made = walk(self._copies[root], leave=known).objects.values()
+            self._contents += [(root, Contents(part)) for part in made]
+        self._contents += [(thing, Contents(self._copies[thing])) for thing in mutable]
 
     def of(self, original: object) -> Any:
         return self._copies.get(original, original)
@@ -44,7 +47,7 @@ class ScratchCopies:
         originals = IdentityDict(
             (new, old) for old, new in self._copies.items() if old not in changed
         )
-        if len(self._copies) > len(self._graph.roots) and originals:
+        if IdentitySet(originals.values()) - self._graph.roots:  # some are inside the results
             after = walk(*results)
             mutable = (t for t in after.objects.values() if not TYPES[type(t)].is_rebuilt)
             in_place = IdentitySet(thing for thing in mutable if thing not in originals)
