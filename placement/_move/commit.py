@@ -46,8 +46,7 @@ def _commit_weights(plan: Plan, copies: Replacements) -> Replacements:
     gradients = [leaf for leaf, _, _ in in_place if isinstance(leaf.holder, Tensor)]
     trained = IdentitySet(leaf.tensor for leaf, _, _ in in_place if leaf.role is Role.TRAINED)
     for tensor in trained - (leaf.tensor for leaf in gradients):
-        if copies[tensor] is not tensor:
-            successors.move_in_place(tensor, copies[tensor], copies.get(tensor.grad, tensor.grad))
+        successors.move_in_place(tensor, copies[tensor], copies.get(tensor.grad, tensor.grad))
     if any(step.leaf.is_registered for step in plan.steps.values()):
         _apply_to_modules(plan, copies, successors)
 

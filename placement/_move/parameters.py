@@ -71,7 +71,7 @@ class Successors:
 
     def move_in_place(self, tensor: Tensor, data: Tensor, grad: Tensor | None) -> Tensor:
         """Do what `_apply` does to a parameter, for a trained tensor that is not one."""
-        stand_in = Parameter(data.data, False) if isinstance(tensor, Parameter) else data
+        stand_in = Parameter(data.data, False) if isinstance(tensor, Parameter) else data.detach()
         stand_in.requires_grad_(tensor.requires_grad).grad = grad
         return self.merge(tensor, stand_in)
 

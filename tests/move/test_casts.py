@@ -320,3 +320,39 @@ def test_keep_dtype_covers_a_part_that_has_the_same_name_inside(device_or_meta):
     batch = Box(meta=[{"meta": 1, "scale": numbers()}])
     moved = to_device(batch, device_or_meta, dtype=HALF, keep_dtype="meta")
     assert moved.meta[0]["scale"].dtype == SINGLE
+
+
+def test_running_out_of_memory_while_looking_for_rounding_is_not_hidden(device):
+    class Full(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.isnan:
+                raise torch.OutOfMemoryError
+            return func(*args, **(kwargs or {}))
+
+    model = nn.Module()
+    model.table = numbers()
+    with pytest.raises(torch.OutOfMemoryError), Full():
+        to_device(model, device, dtype=HALF)
+
+
+def test_a_buffer_that_a_graph_has_saved_is_not_spilled():
+    model, device = filling_a_device(buffers)
+    gain = torch.ones(1, device=device, requires_grad=True)
+    loss = (gain * model.table0).sum()
+    to_device(model, device, dtype=HALF)
+    loss.backward()
+    assert gain.grad.device == device
+
+
+def test_the_cast_of_an_attribute_on_meta_is_silent():
+    model = nn.Module()
+    model.table = torch.empty(2, device="meta")
+    assert to_device(model, "meta", dtype=HALF).table.dtype == HALF
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:Sparse CSR")
+def test_an_attribute_whose_values_cannot_be_compared_is_taken_to_be_rounded():
+    model = nn.Module()
+    model.links = numbers(2, 2).to_sparse_csr()
+    with warns_once(r"model\.links"):
+        to_device(model, CPU, dtype=HALF)

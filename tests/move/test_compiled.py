@@ -14,7 +14,12 @@ from placement import (
     set_device,
     to_device,
 )
+from placement._move import move
+from placement._move.compiled import move_in_graph
+from placement._move.options import Options
+from placement._select.chooser import global_chooser
 from placement.kernels import kernel
+from tests.move.differential import state
 from tests.support import CPU, numbers
 
 
@@ -139,3 +144,25 @@ def test_a_numpy_integer_is_an_index(sim):
 def test_device_compiles_whole(sim):
     move = torch.compile(lambda x: to_device(x, device=1) + 1, backend="eager", fullgraph=True)
     assert move(numbers()).device == sim[1]
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("has_counts", [False, True])
+def test_what_the_compiler_traces_agrees_with_a_move_when_python_runs_it(dtype, has_counts, sim):
+    x, inner = numbers(), [torch.arange(2), "text"]
+    batch = {"x": x, "again": (x, inner), "inner": inner, "log": []}
+    if has_counts:
+        batch |= {"param_groups": [{"params": [0]}], "state": {0: {"step": torch.ones(())}}}
+    traced = move_in_graph(move, batch, global_chooser.device(1), Options(dtype))
+    assert state(traced) == state(to_device(batch, 1, dtype=dtype))
+    assert traced["again"][0] is traced["x"]
+    assert traced["log"] is batch["log"]
+
+
+@pytest.mark.parametrize("options", [{"skip_keys": "y"}, {"dtype": torch.half, "keep_dtype": "y"}])
+@pytest.mark.parametrize("kind", [dict, dataclasses.make_dataclass("Pair", ["x", "y"])])
+def test_options_hold_across_a_graph_break(kind, options, sim):
+    def step(x):
+        return to_device(kind(x=x + 1, y=x + 2), 1, **options)
+
+    assert state(torch.compile(step, backend="eager")(numbers())) == state(step(numbers()))

@@ -362,3 +362,25 @@ def test_a_tensordict_that_claimed_no_device_is_on_one_after_a_move(device_or_me
 def test_options_are_taken_only_by_name(options):
     with pytest.raises(TypeError, match="by name"):
         to_device(numbers(), 0, *options)
+
+
+def test_out_of_memory_in_the_cast_of_one_tensor_says_what_was_being_moved():
+    device = start_simulator(memory=2**10)[1]
+    with pytest.raises(torch.OutOfMemoryError, match="while moving tensor to sim:1"):
+        to_device(torch.ones(2**20), device, dtype=torch.half)
+
+
+def test_a_long_list_of_numbers_is_not_copied(device_or_meta):
+    ids = list(range(100))
+    assert to_device([ids, numbers()], device_or_meta)[0] is ids
+
+
+def test_a_subclass_takes_its_attributes_along(device):
+    class Tagged(torch.Tensor):
+        pass
+
+    tensor = numbers().as_subclass(Tagged)
+    tensor.scale, tensor.there = numbers(), numbers().to(device)
+    moved = to_device(tensor, device)
+    assert moved.scale.device == device
+    assert moved.there is tensor.there

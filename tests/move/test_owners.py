@@ -165,3 +165,8 @@ def test_a_wrapper_of_the_module_that_is_passed_need_not_be(device_or_meta):
     model = nn.Linear(1, 1)
     trainer = Box(device=CPU, model=model, wrapped=nn.Sequential(model))
     assert to_device((trainer, model), device_or_meta)[0].device == device_or_meta
+
+
+def test_a_trained_tensor_of_an_object_with_no_device_may_part_from_a_skipped_model(device):
+    agent = Box(policy=nn.Linear(1, 1), gain=numbers().requires_grad_())
+    assert to_device(agent, device, skip_keys="policy").gain.device == device

@@ -83,3 +83,9 @@ def test_different_views_of_one_storage_keep_their_own_values(device):
     assert [t.tolist() for t in to_device(state, device).values()] == [
         t.tolist() for t in state.values()
     ]
+
+
+def test_views_beside_a_state_dict_stay_separate(device):
+    table = numbers()
+    _, first, second = to_device([tied_model().state_dict(), table, table.detach()], device)
+    assert not are_tied(first, second)

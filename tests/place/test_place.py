@@ -444,3 +444,17 @@ def test_placing_torchs_own_class_warns():
     theirs = type("Linear", (nn.Module,), {"__module__": nn.Linear.__module__})
     with warns_once("every Linear that is built from now on"):
         place(theirs)
+
+
+def test_a_hook_still_fills_a_container_of_the_placed_object(device):
+    @place(device)
+    class Extractor:
+        def __init__(self):
+            self.body, self.taps = nn.Identity(), {"body": numbers()}
+            taps = self.taps
+            self.body.register_forward_hook(lambda _, __, output: taps.update(body=output))
+
+    extractor = Extractor()
+    assert extractor.taps["body"].device == device
+    extractor.body(torch.zeros(1, device=device))
+    assert extractor.taps["body"].tolist() == [0]

@@ -68,14 +68,12 @@ class Converter:
         return copy
 
     def _moved_in_place(self, tensor: Tensor) -> Tensor:
-        if tensor in self.successors.replaced:
-            return self.successors.merge(tensor, tensor)
         self._undo.save_tensors([tensor])
         with torch.no_grad():
             goal, grad = self.goal_for(tensor), tensor.grad
             data = self.copier.new_data(tensor, goal)
             grad = None if grad is None else self.copier.new_data(grad, goal)
-        return tensor if data is tensor else self.successors.move_in_place(tensor, data, grad)
+        return self.successors.move_in_place(tensor, data, grad)
 
     def send_to_target(self, tensor: Tensor, is_cast: bool, knows_dtype: bool) -> Tensor:
         """A method that `knows_dtype` was given ours, and so decides for itself what `is_cast`."""

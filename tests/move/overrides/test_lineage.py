@@ -237,3 +237,56 @@ def test_torchs_other_ways_to_convert_keep_parameters_too(verb, way, device):
         to_device(passed, device)
     assert model.head.weight is model.embed.weight is weight
     assert (weight.grad.device, values(weight.grad)) == (device, [1, 2])
+
+
+def test_a_to_may_give_a_module_with_gradients_on_meta_its_memory(device):
+    class Materialising(nn.Linear):
+        def to(self, device):
+            return self.to_empty(device=device)
+
+    layer = Materialising(1, 1, device="meta")
+    layer.weight.grad = torch.empty(1, 1, device="meta")
+    assert device_of(to_device(layer, device)) == device
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_wrapper_subclass_stays_the_same_parameter(fails, sim):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    class Wrapped(nn.Module):
+        def to(self, device):
+            super().to(device)
+            if fails:
+                raise ZeroDivisionError
+
+    model = Wrapped()
+    model.weight = weight = nn.Parameter(TwoTensor(numbers(), numbers()))
+    with contextlib.suppress(ZeroDivisionError):
+        to_device(model, 1)
+    assert model.weight is weight
+    assert weight.device == weight.b.device == (CPU if fails else sim[1])
+
+
+def test_a_replaced_parameter_keeps_its_class_and_attributes():
+    class Marked(nn.Parameter):
+        pass
+
+    layer = nn.Module()
+    layer.weight, layer.gain = Marked(numbers()), numbers().requires_grad_()
+    layer.weight.no_decay = True
+    held = weakref.ref(layer.weight), weakref.ref(layer.gain)
+    with warns_once("stale"):
+        to_device(layer, "meta")
+    assert (type(layer.weight), layer.weight.no_decay) == (Marked, True)
+    assert (type(layer.gain), layer.gain.is_meta) == (torch.Tensor, True)
+    assert layer.weight is not held[0]()
+
+
+def test_a_trained_buffer_that_torch_must_replace_is_replaced_in_its_module():
+    layer = nn.Module()
+    layer.register_buffer("gain", numbers().requires_grad_())
+    layer.listed, held = [layer.gain], weakref.ref(layer.gain)
+    with warns_once("stale"):
+        to_device(layer, "meta")
+    assert layer.gain is layer.listed[0] is not held()

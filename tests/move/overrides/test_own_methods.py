@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import types
+import weakref
 
 import pytest
 import torch
@@ -506,3 +507,133 @@ def test_a_modules_record_finds_the_weights_moved(device_or_meta):
     layer = nn.Linear(1, 1)
     layer.reference = Reference(layer.weight)
     assert to_device(layer, device_or_meta).reference.weight is layer.weight
+
+
+class WithGains(nn.Module):
+    """Its trained tensors are no parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = numbers().requires_grad_()
+        self.register_buffer("shift", numbers().requires_grad_())
+        self.gain.grad = numbers()
+
+    def to(self, device):
+        self.gain = self.gain.to(device)
+        return super().to(device)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_trained_tensors_that_a_to_sends_keep_their_identity(dtype, device_or_meta):
+    model = WithGains()
+    gain, shift = model.gain, model.shift
+    to_device(model, device_or_meta, dtype=dtype)
+    assert model.gain is gain
+    assert model.shift is shift
+    kinds = {(t.device, t.dtype) for t in (gain, gain.grad, shift)}
+    assert kinds == {(device_or_meta, dtype or torch.float32)}
+
+
+def test_a_trained_tensor_that_torch_must_replace_is_replaced_everywhere():
+    model = WithGains()
+    model.listed, held = [model.gain], weakref.ref(model.gain)
+    with warns_once("stale"):
+        to_device(model, "meta")
+    assert model.gain is model.listed[0] is not held()
+    assert model.gain.is_meta
+
+
+def test_a_buffer_that_is_kept_back_moves_for_a_module_that_also_holds_it(device_or_meta):
+    table, head = Pinned(1, 1), nn.Linear(1, 1)
+    table.register_buffer("counts", numbers())
+    head.counts = table.counts
+    to_device(nn.ModuleList([table, head]), device_or_meta)
+    assert (table.counts.device, head.counts.device) == (CPU, device_or_meta)
+
+
+def test_a_buffer_that_is_changed_between_two_sends_is_copied_again(device):
+    class Revising(nn.BatchNorm1d):
+        def to(self, device):
+            self.running_mean.to(device)
+            self.running_mean.add_(5)
+            return super().to(device)
+
+    assert to_device(Revising(1), device).running_mean.item() == 5
+
+
+def test_a_copy_that_a_to_asks_for_is_its_own(device):
+    class Keeping(nn.BatchNorm1d):
+        def to(self, device):
+            self.initial = self.running_mean.to(device, copy=True)
+            return super().to(device)
+
+    norm = to_device(Keeping(1), device)
+    norm.running_mean.add_(1)
+    assert norm.initial.item() == 0
+
+
+def test_a_passed_module_inside_another_has_its_to_called_at_most_once(device_or_meta):
+    class Counting(nn.Sequential):
+        def to(self, device):
+            calls.append(self)
+            return super().to(device)
+
+    calls, outer = [], Counting(Counting(nn.Linear(1, 1)))
+    assert device_of(to_device([outer, outer[0]], device_or_meta)) == device_or_meta
+    assert calls == [outer]
+
+
+def test_the_methods_of_unregistered_modules_are_in_charge(device_or_meta):
+    class Offloading(nn.Sequential):
+        def to(self, device):
+            self[1].to(device)
+
+    model = nn.Module()
+    model.parts = [Offloading(nn.Linear(1, 1), nn.Linear(1, 1)), nn.Sequential(Pinned(1, 1))]
+    with warns_once(r"model\.parts\[0\]"):
+        to_device(model, device_or_meta)
+    assert [device_of(layer) for part in model.parts for layer in part] == [
+        CPU,
+        device_or_meta,
+        CPU,
+    ]
+
+
+def test_a_to_may_write_to_what_its_own_copy_method_copies(device_or_meta):
+    class Deep(Box):
+        def __copy__(self):
+            return Deep(inner=Box(**vars(self.inner)))
+
+        def to(self, device):
+            self.inner.x = self.inner.x.to(device)
+
+    batch = Deep(inner=Box(x=numbers()))
+    assert (to_device(batch, device_or_meta).inner.x.device, batch.inner.x.device) == (
+        device_or_meta,
+        CPU,
+    )
+
+
+def test_a_bound_method_follows_the_copy_that_its_to_moves(device_or_meta):
+    class Reading(Rows):
+        def read(self):
+            return self.rows
+
+    batch = Reading(rows=numbers())
+    batch.reader = batch.read
+    assert to_device(batch, device_or_meta).reader().device == device_or_meta
+
+
+def test_a_dtype_that_is_noted_for_integers_or_under_keep_dtype_stays(device_or_meta):
+    batch = {
+        "ids": Rows(rows=torch.arange(2), dtype=torch.int64),
+        "both": Rows(rows=numbers(), kept=Rows(rows=numbers(), dtype=torch.float32)),
+    }
+    moved = to_device(batch, device_or_meta, dtype=torch.half, keep_dtype="kept")
+    assert (moved["ids"].dtype, moved["both"].kept.dtype) == (torch.int64, torch.float32)
+
+
+def test_the_programs_own_function_mode_outlasts_a_move(device_or_meta):
+    with torch.device("meta"):
+        to_device(Watching(1, 1, device="cpu"), device_or_meta)
+        assert torch.empty(1).is_meta

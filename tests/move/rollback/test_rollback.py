@@ -181,10 +181,14 @@ def ctrl_c():
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("again_after", [None, 1, 7, 40])
 @pytest.mark.parametrize("kind", [Net, NetWithOwnTo])
-def test_real_signals_leave_the_model_and_torch_whole(kind, again_after, ctrl_c, device_or_meta):
+def test_real_signals_leave_the_model_and_torch_whole(
+    kind, again_after, ctrl_c, device_or_meta, monkeypatch
+):
+    dropped = []  # Python drops a signal that lands in a finaliser, such as a generator's
+    monkeypatch.setattr(sys, "unraisablehook", lambda event: dropped.append(event.exc_type))
+
     def signal_at(number):
         calls = itertools.count()
 
@@ -216,8 +220,12 @@ def test_real_signals_leave_the_model_and_torch_whole(kind, again_after, ctrl_c,
                 sys.settrace(previous)
         assert torch.is_grad_enabled()
         assert torch._C._len_torch_function_stack() == 0
-        if device_of(pair) == device_or_meta:  # it came after the last change
-            break
+        if device_of(pair) == device_or_meta:
+            if KeyboardInterrupt not in dropped:  # it came after the last change
+                break
+            pair = trained(kind)
+            before = fingerprint(*pair)
+        dropped.clear()
         assert fingerprint(*pair) == before
     assert number > 1000
 

@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from placement import device_manager, device_of, to_device
+from placement._move.transfer import packing
 from placement._select.chooser import global_chooser
 from tests.move.data_cases import graph
 from tests.support import start_simulator, transfers_during
@@ -189,3 +190,31 @@ def test_autocast_has_no_say(streamed):
     with torch.autocast("cpu", torch.bfloat16):
         moved = to_device([torch.ones(3).half() for _ in range(100)], streamed)
     assert {tensor.dtype for tensor in moved} == {torch.float16}
+
+
+def test_nothing_is_packed_between_two_devices(sim):
+    there = to_device(small_tensors(100), 0)
+    assert transfers_during(lambda: to_device(there, 1))[1].across == 100
+
+
+def test_a_dtype_that_cannot_be_joined_goes_alone(sim):
+    batch = [*small_tensors(100), torch.ones(2, dtype=torch.float8_e4m3fn)]
+    assert transfers_during(lambda: to_device(batch, 1))[1].up == 2
+
+
+def test_nothing_is_packed_from_a_device_that_does_not_pack(sim, monkeypatch):
+    there = to_device(small_tensors(100), 1)
+    monkeypatch.setattr(global_chooser.device(1), "packs", False)
+    assert transfers_during(lambda: to_device(there, "cpu"))[1].down == 100
+
+
+def test_an_older_torch_with_no_batched_clone_gives_the_same(sim, monkeypatch):
+    monkeypatch.setattr(packing, "_foreach_clone", None)
+    batch = small_tensors()
+    assert all_equal(to_device(batch, 1), batch)
+
+
+def test_uploads_beyond_the_bound_on_pinned_memory_still_arrive(sim):
+    batch = [torch.full((2**13,), float(number)) for number in range(1024)]
+    moved = [to_device(batch, 1, non_blocking=True) for _ in range(2)]
+    assert all_equal(moved[1], batch)
