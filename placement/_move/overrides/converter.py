@@ -14,7 +14,7 @@ from placement._move.plan import Plan
 from placement._move.rollback.undo import Undo
 from placement._move.rules import casts, refusals
 from placement._move.transfer.copier import Copier
-from placement._walk.graph import Graph
+from placement._walk.graph import Graph, descendants
 from placement._walk.identity import IdentitySet, Things
 from placement._walk.leaf import Leaf, Role
 from placement._walk.paths import Paths
@@ -30,6 +30,8 @@ class Converter:
         # Those objects' weights are cast on their way, as a model may not fit on the device uncast.
         weights = {key: leaf for key, leaf in behind.leaves.items() if leaf.is_registered}
         self._leaves = behind.gradients() | weights | plan.graph.gradients() | plan.graph.leaves
+        self._is_late = bool(plan.request.late)
+        self._under_own_apply = IdentitySet(descendants(plan.methods.with_apply))
         self.successors = Successors(paths)
 
         # What the methods have done. Others only read these.
@@ -80,12 +82,22 @@ class Converter:
         leaf, goal = self._leaves.get(id(tensor)), self.goal_for(tensor)
         if tensor in self.keeps_dtype or (leaf and (is_cast or not goal.casts(tensor))):
             return self.convert(tensor)
-        if leaf and _is_cast_on_the_way(leaf, knows_dtype):
+        if leaf and self._is_cast_on_the_way(leaf, knows_dtype):
             return self.convert(tensor)
         copy = tensor.to(goal.device, (goal if is_cast else goal.uncast()).dtype_for(tensor))
         if leaf and leaf.role is Role.ATTRIBUTE:
             self.uncast.add(copy)
         return copy
+
+    def _is_cast_on_the_way(self, leaf: Leaf, knows_dtype: bool) -> bool:
+        """For a tensor that is sent with no dtype. Casting it at once spares the device's memory."""
+        if leaf.role is Role.TRAINED:
+            return True
+        if knows_dtype or self._is_late:  # it has had its chance to be cast
+            return False
+        # These wait: an attribute until we can warn of rounding, a buffer for its own `_apply`.
+        may_be_protected = leaf.role is Role.BUFFER and leaf.holder in self._under_own_apply
+        return leaf.role is not Role.ATTRIBUTE and not may_be_protected
 
     def is_weight(self, tensor: Tensor) -> bool:
         """A parameter, buffer or gradient: what `Module.to` copies with no reads in between."""
@@ -105,8 +117,3 @@ class Converter:
         if dtype and self.goal.dtype not in (None, dtype) and id(tensor) in self._leaves:
             # It has its reasons for another dtype. A parameter is about to get the result's data.
             self.keeps_dtype.add(tensor if isinstance(tensor, Parameter) else result)
-
-
-def _is_cast_on_the_way(leaf: Leaf, knows_dtype: bool) -> bool:
-    """A plain attribute is cast only afterwards, when we can warn if that rounds it."""
-    return leaf.role is Role.TRAINED or (leaf.role is not Role.ATTRIBUTE and not knows_dtype)

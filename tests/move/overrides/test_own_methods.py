@@ -637,3 +637,23 @@ def test_the_programs_own_function_mode_outlasts_a_move(device_or_meta):
     with torch.device("meta"):
         to_device(Watching(1, 1, device="cpu"), device_or_meta)
         assert torch.empty(1).is_meta
+
+
+class DeviceOnly(nn.Sequential):
+    def to(self, device):
+        return super().to(device)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential], ids=["passed", "a child"])
+def test_a_buffer_that_its_apply_protects_is_not_rounded_on_the_way(wrap, device):
+    class Rotary(nn.Module):
+        def _apply(self, fn, recurse=True):
+            exact = self.positions
+            self.positions = exact.to(super()._apply(fn, recurse).positions.device)
+            return self
+
+    layer, rotary = nn.Linear(1, 1), Rotary()
+    rotary.register_buffer("positions", torch.tensor([1001.0]))
+    to_device(wrap(DeviceOnly(layer, rotary)), device, dtype=torch.bfloat16)
+    assert (rotary.positions.device, rotary.positions.item()) == (device, 1001)
+    assert layer.weight.dtype == torch.bfloat16
