@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch.nn import Module
+
+from placement._move.goal import Goal
 from placement._move.overrides.objects import ResultsToCast
 from placement._move.overrides.outcome import Outcome
 from placement._move.plan import Plan
@@ -44,29 +47,37 @@ def further_rounds(
     if not (outcome.done or first.methods.late):
         return
     request = last.request._replace(keeps_dtype=keeps_dtype, replacements=IdentityDict())
-    graph, kept_back = first.graph, IdentitySet[Any]()
-
-    # Plain attributes go where their module's weights went.
     for goal, modules in outcome.elsewhere.items():
-        kept_back.update(modules if goal.device is None else ())
         if goal.device or goal.dtype:
-            yield request._replace(
-                roots=modules,
-                goal=goal,
-                name_root=first.paths.verbatim,
-                closed=IdentitySet(graph.modules) - modules,
-                only=graph.everything() - [*graph.modules, *request.staying],
-            )
+            yield _attributes_follow(modules, goal, first, request)
 
     # A `to` that torch never calls runs once the tensors around it have moved.
-    if late := [
-        thing for thing in first.methods.late if thing in last.graph and thing not in kept_back
-    ]:
-        yield request._replace(roots=roots, closed=NOTHING, only=NOTHING, late=late)
+    groups = (modules for goal, modules in outcome.elsewhere.items() if goal.device is None)
+    late = IdentitySet(first.methods.late) - (
+        module for kept_back in groups for module in kept_back
+    )
+    if reached := [thing for thing in late if thing in last.graph]:
+        yield request._replace(roots=roots, closed=NOTHING, only=NOTHING, late=reached)
 
     if outcome.modules_to_cast:
         cast = _cast(first, outcome.modules_to_cast, keeps_dtype)
         yield cast._replace(name_root=first.paths.verbatim, leave=request.leave)
+
+
+def _attributes_follow(modules: list[Module], goal: Goal, first: Plan, request: Request) -> Request:
+    """Plain attributes go where their module's weights went."""
+    graph, owners = first.graph, IdentitySet(modules)
+    records = [
+        t for t in graph.with_own_to if not isinstance(t, Module) and graph.owner_of(t) in owners
+    ]
+    return request._replace(
+        roots=modules,
+        goal=goal,
+        name_root=first.paths.verbatim,
+        closed=IdentitySet(graph.modules) - modules,
+        only=graph.everything() - [*graph.modules, *request.staying],
+        late=records if goal.device else (),
+    )
 
 
 def _cast(plan: Plan, roots: Sequence[Any], keeps_dtype: Things) -> Request:

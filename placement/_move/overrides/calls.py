@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 from placement._core.render import printable
 from placement._core.torch_facts import is_out_of_memory
 from placement._errors import PlacementWarning, first_cause, warn_once
+from placement._move.goal import Goal
 from placement._move.rollback import interrupts
 from placement._move.rollback.failure import blame, release_frames
-from placement._move.transfer.copier import Copier
 from placement._walk.identity import NOTHING, Things
 from placement._walk.paths import Paths
 from placement._walk.type_info import own_to_of
@@ -38,14 +38,14 @@ def running() -> Things:
 def call_to(
     thing: Any,
     original: object,
-    dtype: torch.dtype | None,
-    copier: Copier,
+    goal: Goal,
+    non_blocking: bool,
     mode: TorchFunctionMode | None,
 ) -> Any:
     """`thing` is `original`, or a copy of it whose parts may lead back to it."""
     own_to = own_to_of(thing)
-    assert own_to
-    args, kwargs = own_to.arguments(thing, copier.target.torch_device, dtype, copier.non_blocking)
+    assert own_to and goal.device
+    args, kwargs = own_to.arguments(thing, goal.device, goal.dtype, non_blocking)
     outer = _running.objects
     try:
         _running.objects = outer | [thing, original]

@@ -90,7 +90,7 @@ class Converter:
         return copy
 
     def _is_cast_on_the_way(self, leaf: Leaf, knows_dtype: bool) -> bool:
-        """For a tensor that is sent with no dtype. Casting it at once spares the device's memory."""
+        """For a tensor that is sent with no dtype. Casting it at once spares memory."""
         if leaf.role is Role.TRAINED:
             return True
         if knows_dtype or self._is_late:  # it has had its chance to be cast

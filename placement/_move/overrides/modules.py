@@ -97,16 +97,16 @@ class ModulesWithMethods:
         self.done.update(module.modules())
 
     def _call_to(self, module: Module) -> None:
-        own_to, dtype = own_to_of(module), self._converter.goal.dtype
+        own_to, goal = own_to_of(module), self._converter.goal
         takes_dtype = bool(own_to and own_to.takes_dtype)
         mode = InterceptTo(self._converter, self._lineage, knows_dtype=takes_dtype)
-        given = dtype if takes_dtype else None
-        result = calls.call_to(module, module, given, self._converter.copier, mode)
+        given = goal if takes_dtype else goal.uncast()
+        result = calls.call_to(module, module, given, self._converter.copier.non_blocking, mode)
         if isinstance(result, Module) and result is not module:  # it moved a copy instead
             del result
             self._call_apply(module)
         self.done.update(module.modules())
-        if dtype and not takes_dtype:
+        if goal.dtype and not takes_dtype:
             self.left_to_cast.append(module)
 
     def _try_to(self, module: Module) -> None:

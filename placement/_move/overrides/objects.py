@@ -69,8 +69,11 @@ class ObjectsWithTo:
             converter.copier.wait()  # nothing will intercept its reads
         # It may move a module that it does not hold, but that was passed beside it.
         watching = mode or (KeepParameters(self._lineage) if self._lineage.parameters else None)
-        dtype = converter.goal.dtype if self._gets_dtype(original) else None
-        result = calls.call_to(copy, original, dtype, converter.copier, watching)
+        goal = converter.goal if self._gets_dtype(original) else converter.goal.uncast()
+        is_late = (
+            converter.copier.non_blocking and goal.device == converter.copier.target.torch_device
+        )
+        result = calls.call_to(copy, original, goal, is_late, watching)
         return copy if result is None else result
 
     def _gets_dtype(self, original: object) -> bool:

@@ -657,3 +657,25 @@ def test_a_buffer_that_its_apply_protects_is_not_rounded_on_the_way(wrap, device
     to_device(wrap(DeviceOnly(layer, rotary)), device, dtype=torch.bfloat16)
     assert (rotary.positions.device, rotary.positions.item()) == (device, 1001)
     assert layer.weight.dtype == torch.bfloat16
+
+
+@dataclasses.dataclass
+class Holding:
+    part: object
+
+    def to(self, device):
+        return Holding(self.part.to(device))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential], ids=["passed", "a child"])
+@pytest.mark.parametrize("where_to", [0, 1])
+def test_a_record_goes_where_its_modules_weights_went(where_to, wrap, sim):
+    class Exact(nn.Sequential):
+        def to(self, *args):
+            super().to(*args)
+            self[0].to(sim[where_to], torch.float32)
+
+    layer = nn.Linear(1, 1)
+    layer.record = Holding(numbers())
+    to_device(wrap(Exact(layer, nn.Linear(1, 1))), 1, dtype=torch.bfloat16)
+    assert layer.record.part.device == sim[where_to]
