@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 
 from placement._move.goal import Goal
@@ -13,6 +14,7 @@ from placement._move.overrides.outcome import Outcome
 from placement._move.plan import Plan
 from placement._move.request import Request
 from placement._walk.identity import NOTHING, IdentityDict, IdentitySet, Replacements, Things
+from placement._walk.walk import walk
 
 
 def cast_of_results(plan: Plan, outcome: Outcome, group: ResultsToCast) -> Request:
@@ -62,6 +64,21 @@ def further_rounds(
     if outcome.modules_to_cast:
         cast = _cast(first, outcome.modules_to_cast, keeps_dtype)
         yield cast._replace(name_root=first.paths.verbatim, leave=request.leave)
+
+    if last.graph.optimizers and (reached or outcome.modules_to_cast):
+        yield _state_follows(last, request)
+
+
+def _state_follows(last: Plan, request: Request) -> Request:
+    """Those rounds may have moved or cast parameters, and left their optimizer's state."""
+    modules, optimizers = last.graph.modules, last.graph.optimizers
+    leaves = walk(*optimizers).leaves.values()
+    return request._replace(
+        roots=[*optimizers, *modules],
+        name_root=last.paths.verbatim,
+        closed=IdentitySet(modules),
+        only=IdentitySet(leaf.tensor for leaf in leaves if isinstance(leaf.holder, Tensor)),
+    )
 
 
 def _attributes_follow(modules: list[Module], goal: Goal, first: Plan, request: Request) -> Request:

@@ -679,3 +679,27 @@ def test_a_record_goes_where_its_modules_weights_went(where_to, wrap, sim):
     layer.record = Holding(numbers())
     to_device(wrap(Exact(layer, nn.Linear(1, 1))), 1, dtype=torch.bfloat16)
     assert layer.record.part.device == sim[where_to]
+
+
+def kinds_of_state(optimizer):
+    return [(state["sum"].device, state["sum"].dtype) for state in optimizer.state.values()]
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_state_follows_a_module_that_a_records_to_moves(dtype, device_or_meta):
+    model = nn.Module()
+    model.record = Holding(nn.Linear(1, 1, bias=False))
+    optimizer = torch.optim.Adagrad(model.record.part.parameters())
+    to_device((model, optimizer), device_or_meta, dtype=dtype)
+    assert kinds_of_state(optimizer) == [(device_or_meta, dtype or torch.float32)]
+
+
+def test_state_is_cast_with_a_part_that_is_kept_back(device_or_meta):
+    class Offloading(nn.Sequential):
+        def to(self, device):
+            self[1].to(device)
+
+    model = Offloading(nn.Embedding(1, 1), nn.Linear(1, 1, bias=False))
+    optimizer = torch.optim.Adagrad(model.parameters())
+    to_device((model, optimizer), device_or_meta, dtype=torch.bfloat16)
+    assert kinds_of_state(optimizer) == [(p.device, p.dtype) for p in model.parameters()]
