@@ -356,3 +356,10 @@ def test_an_attribute_whose_values_cannot_be_compared_is_taken_to_be_rounded():
     model.links = numbers(2, 2).to_sparse_csr()
     with warns_once(r"model\.links"):
         to_device(model, CPU, dtype=HALF)
+
+
+def test_a_cast_beside_a_held_state_dict_fits_where_the_gradients_make_room():
+    model, device = filling_a_device(lambda: trained().body)
+    held = model.state_dict()
+    assert to_device(model, device, dtype=HALF)[0].weight.dtype == HALF
+    assert device_of(held) == device

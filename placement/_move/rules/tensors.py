@@ -70,33 +70,33 @@ class TensorRules:
     def steps(self) -> IdentityDict[Tensor, Step]:
         graph, request = self._graph, self._request
         steps: IdentityDict[Tensor, Step] = IdentityDict()
-
-        def add(leaf: Leaf, mover: Mover | None, goal: Goal) -> None:
-            if mover and goal.changes(leaf.tensor):
-                steps[leaf.tensor] = Step(leaf, mover, goal)
-
         trained = trained_in(graph, request.whole) if request.whole else ()
         for leaf in self._changing:
             if trained and leaf.role is Role.DATA and leaf.tensor in trained:
                 leaf = Leaf(leaf.tensor, Role.TRAINED)
-            mover, goal = self.mover_of(leaf), self.goal_of(leaf)
-            if mover and (goal is request.goal or goal.changes(leaf.tensor)):
-                steps[leaf.tensor] = Step(leaf, mover, goal)
+            if leaf.tensor not in steps:  # as a gradient that is also held as data is
+                self._add(steps, leaf, self.mover_of(leaf), self.goal_of(leaf))
         for leaf in graph.leaves.values() if graph.modules and graph.optimizers else ():
             if isinstance(leaf.holder, Tensor) and (beside := self._beside_parameter(leaf, steps)):
                 steps.pop(leaf.tensor, None)
-                add(leaf, self.mover_of(leaf), beside)
-        for leaf, mover, _ in [step for step in steps.values() if step.mover is not Mover.COPY]:
-            if leaf.tensor.is_leaf and (grad := leaf.tensor.grad) is not None:
-                add(Leaf(grad, leaf.role, leaf.tensor, "grad"), mover, self.goal_of(leaf))
+                self._add(steps, leaf, self.mover_of(leaf), beside)
         return steps
+
+    def _add(
+        self, steps: IdentityDict[Tensor, Step], leaf: Leaf, mover: Mover | None, goal: Goal
+    ) -> None:
+        """A gradient comes straight after its tensor, so that a cast can spill it early."""
+        tensor = leaf.tensor
+        if mover and goal.changes(tensor):
+            steps[tensor] = Step(leaf, mover, goal)
+            if mover is not Mover.COPY and tensor.is_leaf and tensor.grad is not None:
+                gradient = Leaf(tensor.grad, leaf.role, tensor, "grad")
+                self._add(steps, gradient, mover, self.goal_of(gradient))
 
     def _beside_parameter(self, state: Leaf, steps: IdentityDict[Tensor, Step]) -> Goal | None:
         """An optimizer's state stays with a parameter that does not get to the goal."""
-        parameter, goal = (
-            self._request.replacements.get(state.holder, state.holder),
-            self._request.goal,
-        )
+        goal = self._request.goal
+        parameter = self._request.replacements.get(state.holder, state.holder)
         wanted = goal.uncast() if state.holder in self._keeps_dtype else goal
         if parameter in steps or not wanted.differs(parameter):
             return None
