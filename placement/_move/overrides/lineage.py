@@ -3,7 +3,7 @@
 Where a device's tensors cannot take each other's data (XLA, meta), torch's `_apply` makes new
 parameters, which splits tied weights and orphans optimizers. So does a `to` that wraps each moved
 weight in a new `Parameter`. But a method may also tie, untie or replace weights on purpose, so a
-new parameter stands for an old one only if we saw it converted from that one.
+new parameter stands for an old one only if we saw it converted or copied from that one.
 """
 
 from __future__ import annotations
@@ -24,7 +24,11 @@ from placement._move.views import View, view_of
 from placement._walk.identity import IdentityDict, IdentitySet, Replacements, Things
 
 # With these goes the method that is named after the result's device, such as `cpu`.
-_CONVERSIONS = ("to", "type", "type_as", "half", "bfloat16", "float", "double", "contiguous")
+_CONVERSIONS = frozenset(
+    {"to", "type", "type_as", "half", "bfloat16", "float", "double", "contiguous"}
+    | {"as_tensor", "asarray"}
+)
+_COPIES = frozenset({"clone", "tensor"})
 
 
 class Lineage:
@@ -35,10 +39,13 @@ class Lineage:
         self._before = IdentityDict((module, _parameters(module)) for module in modules)
         self.parameters = IdentitySet(p for table in self._before.values() for p in table.values())
         self._origins: dict[View, View] = {}
+        self._copies: set[View | None] = set()  # asked for as such, perhaps to untie a weight
 
-    def saw_conversion(self, source: Tensor, result: Tensor) -> None:
+    def saw_conversion(self, source: Tensor, result: Tensor, *, is_a_copy: bool) -> None:
         if result is not source and (view := view_of(result)) and (origin := self._origin(source)):
             self._origins[view] = origin
+            if is_a_copy or (self._copies and view_of(source) in self._copies):
+                self._copies.add(view)
 
     def _origin(self, tensor: Tensor) -> View | None:
         view = view_of(tensor)
@@ -75,14 +82,33 @@ class Lineage:
                 if old is None or old in held or not self._stands_for(new, old):
                     continue
                 if old not in replacements:
+                    if new.grad is None and old.grad is not None and _are_alike(old.grad, new):
+                        new.grad = old.grad  # it moved before a child's `to` wrapped it anew
                     replacements[old] = replacements[new] = successors.merge(old, new)
-                elif _are_equal(new, replacements[old]):  # a tied weight, converted for each module
+                elif self._is_the_same_weight(new, replacements[old]):
                     replacements[new] = replacements[old]
         for module, table in now.items() if replacements else ():
             for name in table:
                 module._parameters[name] = replacements.get(table[name], table[name])
         renew_rnn_weights(self._before if replacements else ())
         return IdentityDict(pair for pair in replacements.items() if pair[0] is not pair[1])
+
+    def _is_the_same_weight(self, first: Tensor, second: Tensor) -> bool:
+        """Of two that were made from a tied weight, each for its own module."""
+        if not _are_alike(first, second) or self._copies & {view_of(first), view_of(second)}:
+            return False
+        return first.is_meta or torch.equal(first, second)
+
+    def dropped(self) -> Things:
+        """The old parameters that no module holds now, though a new one has their name."""
+        now = IdentityDict((module, _parameters(module)) for module in self._before)
+        renewed = (
+            before[name]
+            for module, before in self._before.items()
+            for name, new in now[module].items()
+            if name in before and new not in self.parameters
+        )
+        return IdentitySet(renewed) - (p for table in now.values() for p in table.values())
 
     def _stands_for(self, new: Tensor, old: Tensor) -> bool:
         if new in self.parameters or new.requires_grad != old.requires_grad:
@@ -99,9 +125,8 @@ def _parameters(module: Module) -> dict[str, Any]:
     return {name: each for name, each in module._parameters.items() if each is not None}
 
 
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    is_alike = (first.device, first.dtype) == (second.device, second.dtype)
-    return is_alike and (first.is_meta or torch.equal(first, second))
+def _are_alike(first: Tensor, second: Tensor) -> bool:
+    return (first.device, first.dtype) == (second.device, second.dtype)
 
 
 class KeepParameters(TorchFunctionMode):
@@ -117,8 +142,9 @@ class KeepParameters(TorchFunctionMode):
             # `_apply` asks this between converting a parameter and giving it the result.
             return result or self._lineage.swap_in(*args)
         is_method = isinstance(result, Tensor) and args and isinstance(args[0], Tensor)
-        if is_method and not kwargs.get("copy") and name in (*_CONVERSIONS, result.device.type):
-            self._lineage.saw_conversion(args[0], result)
+        if is_method and (name in _CONVERSIONS or name in _COPIES or name == result.device.type):
+            is_a_copy = name in _COPIES or bool(kwargs.get("copy"))
+            self._lineage.saw_conversion(args[0], result, is_a_copy=is_a_copy)
         return result
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch.nn import Module
 
+from placement._errors import warn_once
 from placement._move.goal import Goal
 from placement._move.overrides.converter import Converter
 from placement._move.overrides.lineage import Lineage
@@ -64,10 +65,13 @@ def _run(
 
     under_methods = modules.done | (all_modules if behind.roots else ())
     parameters = lineage.restore_identities(under_methods, converter.successors)
+    replacements = results | converter.successors.replaced | parameters
+    if graph.optimizers:
+        _warn_of_orphans(graph, lineage.dropped() - replacements, paths)
     # `Module.to` moves the weights of a plain module, whatever a neighbour's method does to them.
     plain = graph.reached_by_torch() - modules.done if converter.told_to_stay else NOTHING
     return Outcome(
-        results | converter.successors.replaced | parameters,
+        replacements,
         modules.done,
         modules.elsewhere(),
         converter.told_to_stay - (tensor for m in plain for _, tensor in registered_in(m)),
@@ -76,3 +80,13 @@ def _run(
         modules.left_to_cast,
         objects.to_cast(results),
     )
+
+
+def _warn_of_orphans(graph: Graph, dropped: Things, paths: Paths) -> None:
+    groups = (group for optimizer in graph.optimizers for group in optimizer.param_groups)
+    for orphan in dropped & (parameter for group in groups for parameter in group["params"]):
+        warn_once(
+            "orphaned",
+            f"The model's own method put a new parameter in place of {paths.of(orphan)}, so the "
+            "optimizer is stale: it still holds the old one. Make the optimizer after the move.",
+        )

@@ -290,3 +290,39 @@ def test_a_trained_buffer_that_torch_must_replace_is_replaced_in_its_module():
     with warns_once("stale"):
         to_device(layer, "meta")
     assert layer.gain is layer.listed[0] is not held()
+
+
+COPIES = {
+    "clone": lambda weight, device: weight.detach().clone().to(device),
+    "copy=True": lambda weight, device: weight.to(device, copy=True),
+    "as_tensor": lambda weight, device: torch.as_tensor(weight, device=device).clone(),
+}
+
+
+@pytest.mark.parametrize("copy", COPIES)
+def test_a_parameter_copied_from_an_old_one_stands_for_it(copy, device):
+    model = Rewrapping(tied=False)
+    model.convert, head = COPIES[copy], model.head.weight
+    assert to_device(model, device).head.weight is head
+    assert (head.device, values(head)) == (device, [3, 3])
+
+
+@pytest.mark.parametrize("copy", COPIES)
+def test_copies_of_a_tied_weight_are_not_tied_again(copy, device):
+    model = Rewrapping(tied=True)
+    model.convert = COPIES[copy]
+    assert to_device(model, device).head.weight is not model.embed.weight
+
+
+def test_an_optimizer_whose_parameter_was_computed_anew_earns_a_warning(device_or_meta):
+    model = Rewrapping(tied=False)
+    model.convert = lambda weight, device: weight.to(device) * 2
+    with warns_once(r"batch\[0\]\.embed\.weight, so the optimizer is stale"):
+        to_device((model, torch.optim.SGD(model.parameters(), lr=1)), device_or_meta)
+
+
+def test_a_childs_to_that_wraps_its_weights_anew_keeps_their_gradients(device):
+    model = Rewrapping(tied=False)
+    model.head.weight.grad = numbers(2, 1)
+    to_device(nn.Sequential(model), device)
+    assert values(model.head.weight.grad) == [1, 2]
