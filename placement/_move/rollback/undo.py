@@ -21,6 +21,8 @@ from placement._walk.identity import IdentityDict
 from placement._walk.type_info import MODULE, TENSOR, TYPES
 from placement._walk.walk import Reach, walk
 
+_TABLES = {name for name in Module.__annotations__ if "hooks" in name or name.endswith("_set")}
+
 
 class SavedTensor:
     """It keeps the old data alive, so that restoring needs no memory."""
@@ -41,13 +43,13 @@ class SavedTensor:
                 give_data(tensor, self.data)
         if tensor.requires_grad != self.requires_grad and tensor.is_leaf:
             tensor.requires_grad = self.requires_grad
+        if type(tensor) is not self.cls:  # a lazy parameter changes class as it gets its data
+            tensor.__class__ = self.cls
         if self.attributes is not None:
             vars(tensor).clear()
             vars(tensor).update(self.attributes)
 
     def _has_other_data(self) -> bool:
-        if type(self.tensor) is not self.cls:  # a lazy one that got its data, and has lost its hook
-            return False
         view = view_of(self.tensor)
         if view is not None and view == view_of(self.data):
             return False
@@ -69,6 +71,9 @@ class SavedModule:
         self.parameters = dict(module._parameters.items())
         self.buffers = dict(module._buffers.items())
         self.children = dict(module._modules.items())
+        # `parametrize` changes the class, and `weight_norm` and its kin add hooks.
+        self.cls, attributes = type(module), self.attributes
+        self.tables = {name: attributes[name].copy() for name in _TABLES if attributes.get(name)}
 
     def restore(self) -> None:
         module = self.module
@@ -76,9 +81,15 @@ class SavedModule:
         _refill(module._parameters, self.parameters)
         _refill(module._buffers, self.buffers)
         _refill(module._modules, self.children)
+        object.__setattr__(module, "__class__", self.cls)
+        for name in _TABLES & vars(module).keys():
+            vars(module)[name].clear()
+            vars(module)[name].update(self.tables.get(name, ()))
 
 
 def _refill(table: Any, saved: dict[str, Any]) -> None:
+    if isinstance(table, dict) and list(table) != list(saved):  # the order counts too
+        table.clear()
     present = dict(table.items())  # TorchScript's tables offer little else
     for name, value in saved.items():
         if name not in present or present[name] is not value:

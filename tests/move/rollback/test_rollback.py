@@ -326,6 +326,30 @@ def test_tensors_with_no_storage_to_compare_are_put_back():
     layer.result = numbers().requires_grad_().to_sparse()
     with pytest.raises(ZeroDivisionError):
         to_device(layer, "meta")
-    assert layer.weight.shape == (1, 3)
+    assert type(layer.weight) is nn.UninitializedParameter
+    assert layer(numbers(5)).shape == (1,)
     assert layer.links.to_dense().tolist() == [1, 2, 3]
     assert layer.result.grad_fn is not None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        nn.utils.spectral_norm,
+        nn.utils.parametrizations.weight_norm,
+        lambda layer: layer.register_buffer("count", layer.count, persistent=False),
+    ],
+)
+def test_hooks_and_registrations_that_an_own_method_changed_are_put_back(change, device_or_meta):
+    class Changing(nn.Linear):
+        def to(self, device):
+            change(self)
+            raise ZeroDivisionError
+
+    layer = Changing(3, 1)
+    layer.register_buffer("count", numbers())
+    layer.register_forward_hook(lambda _, __, output: output + 1)
+    before = type(layer), list(layer.state_dict()), layer(numbers()).tolist()
+    with pytest.raises(ZeroDivisionError):
+        to_device(layer, device_or_meta)
+    assert (type(layer), list(layer.state_dict()), layer(numbers()).tolist()) == before
