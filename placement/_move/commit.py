@@ -12,6 +12,7 @@ from placement._move.plan import Plan
 from placement._move.rebuild import rebuild
 from placement._move.rollback.undo import Undo
 from placement._move.rules import hooks
+from placement._move.rules.owners import changed_in_place
 from placement._move.rules.tensors import Mover
 from placement._walk import access
 from placement._walk.identity import IdentityDict, IdentitySet, Replacements
@@ -24,7 +25,11 @@ def commit(plan: Plan, copies: Replacements, undo: Undo) -> list[Any]:
     has_weights = plan.steps and (graph.in_place or request.built or request.whole)
     new = request.replacements | (_commit_weights(plan, copies) if has_weights else copies)
     if new or plan.notes:
-        not_copied = graph.in_place | [*plan.hooked, *request.whole, *request.left]
+        not_copied = graph.in_place | [
+            *plan.hooked,
+            *changed_in_place(request.whole),
+            *request.left,
+        ]
         new, edits = rebuild(graph, new, not_copied, plan.notes)
         edits = [edit for edit in edits if edit.holder not in request.left]
         stale = [optimizer for optimizer in graph.optimizers if is_stale(optimizer, new)]

@@ -41,7 +41,7 @@ def rebuild(
         in_place.ids,
     )
     # A note that was blank is no reason for a copy.
-    outdated = (h for h, name, _ in notes if access.fields(h)[name] is not None)
+    outdated = (h for h, name, _ in notes if access.fields(h).get(name, True) is not None)
     changes = _changes(graph, new, fixed, list(map(id, (*also, *outdated))))
     # Copied before any is filled in, so that a cycle has something to point back to.
     for key in changes:

@@ -43,14 +43,14 @@ def test_alone_it_is_left_whole_with_a_warning(spelled, device_or_meta):
     assert devices(agent) == {CPU}
 
 
-@pytest.mark.parametrize("says", [0, property(lambda self: self.models[0].weight.device)])
-def test_an_index_or_a_property_says_a_device_too(says, device_or_meta):
+def test_a_property_says_a_device_too(device_or_meta):
+    says = property(lambda self: self.models[0].weight.device)
     agent = type("Agent", (Box,), {"device": says})(models=[nn.Linear(1, 1)], scale=numbers())
     with warns_once("all of it stays"):
         assert to_device(agent, device_or_meta) is agent
 
 
-@pytest.mark.parametrize("says", [None, "left camera"])
+@pytest.mark.parametrize("says", [None, "left camera", 3])
 def test_another_kind_of_device_is_no_reason_to_stay(says, device_or_meta):
     result = Box(device=says, model=nn.Linear(1, 1), output=numbers())
     with warns_once("skip_keys"):
@@ -146,7 +146,7 @@ def test_a_failure_puts_its_device_back(device_or_meta):
 
 @pytest.mark.parametrize("slots", [False, True])
 def test_a_record_owns_its_modules_and_so_moves_whole(slots, device_or_meta):
-    record = dataclasses.make_dataclass("Run", ["device", "model"], frozen=True, slots=slots)
+    record = dataclasses.make_dataclass("Run", ["device", "model"], slots=slots)
     run = record("cpu", nn.Linear(1, 1))
     assert to_device(run, device_or_meta) is run
     assert torch.device(run.device) == device_of(run.model) == device_or_meta
@@ -170,3 +170,61 @@ def test_a_wrapper_of_the_module_that_is_passed_need_not_be(device_or_meta):
 def test_a_trained_tensor_of_an_object_with_no_device_may_part_from_a_skipped_model(device):
     agent = Box(policy=nn.Linear(1, 1), gain=numbers().requires_grad_())
     assert to_device(agent, device, skip_keys="policy").gain.device == device
+
+
+def test_a_frozen_record_is_copied_whole_and_keeps_its_own_data(device_or_meta):
+    record = dataclasses.make_dataclass("Batch", ["device", "model", "x"], frozen=True)
+    batch = record("cpu", nn.Linear(1, 1), numbers())
+    moved = to_device(batch, device_or_meta)
+    assert torch.device(moved.device) == device_of(moved) == device_or_meta
+    assert batch.x.device == CPU
+
+
+def test_its_helpers_stay_the_same_objects(device_or_meta):
+    agent = Agent()
+    buffer, agent.storage = agent.buffer, Box(device="xpu")
+    to_device(with_its_parts(agent), device_or_meta)
+    assert agent.buffer is buffer
+    assert agent.storage.device == "xpu"  # which never was the agent's
+
+
+def test_a_skipped_device_is_not_rewritten(device_or_meta):
+    agent = Agent()
+    to_device(with_its_parts(agent), device_or_meta, skip_keys="device")
+    assert agent.device == CPU
+
+
+def test_a_helper_whose_data_is_skipped_keeps_its_device(device_or_meta):
+    agent = Agent()
+    to_device(with_its_parts(agent), device_or_meta, skip_keys="rows")
+    assert (agent.device, agent.buffer.device) == (device_or_meta, CPU)
+
+
+def test_an_index_stays_an_index_where_it_can(sim):
+    trainer = Box(device=0, model=nn.Linear(1, 1).to(sim[0]))
+    assert to_device((trainer, trainer.model), 1)[0].device == 1
+    assert to_device((trainer, trainer.model), CPU)[0].device == CPU
+
+
+def test_a_device_that_is_only_the_classes_default_is_set_on_the_object(device_or_meta):
+    kind = type("Trainer", (Box,), {"device": CPU})
+    trainer = kind(model=nn.Linear(1, 1))
+    to_device((trainer, trainer.model), device_or_meta)
+    assert (trainer.device, kind.device) == (device_or_meta, CPU)
+
+
+def test_modules_that_are_kept_in_a_helper_count(device_or_meta):
+    agent = Box(device=CPU, networks=Box(policy=nn.Linear(1, 1)), scale=numbers())
+    with warns_once("all of it stays"):
+        assert to_device(agent, device_or_meta) is agent
+
+
+def test_it_is_whole_beside_a_part_that_is_kept_back_and_cast(device_or_meta):
+    class Offloading(nn.Sequential):
+        def to(self, device, dtype):
+            self[0].to(dtype=dtype)
+            self[1].to(device, dtype)
+
+    trainer = Box(device=CPU, model=Offloading(nn.Linear(1, 1), nn.Linear(1, 1)))
+    to_device((trainer, trainer.model), device_or_meta, dtype=torch.bfloat16)
+    assert trainer.device == device_or_meta

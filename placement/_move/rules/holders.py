@@ -12,7 +12,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from placement._core.render import printable
 from placement._errors import warn_once
 from placement._move.request import Request
-from placement._move.rules import owners
+from placement._move.rules.device_fields import has_a_skipped_model, outdated_fields
 from placement._walk.graph import Graph, Note
 from placement._walk.identity import IdentitySet, Things
 from placement._walk.type_info import TYPES
@@ -33,7 +33,10 @@ def arrays_to_convert(graph: Graph, request: Request) -> list[Any]:
 
 
 def new_notes(graph: Graph, request: Request, keeps_dtype: Things) -> list[Note]:
-    """Where we pass over another library's `.to`, we update what it would have."""
+    """Where we pass over another library's `.to`, we update what it would have.
+
+    And an object that moves whole gets its new `device`.
+    """
     notes, goal = [], request.goal
     for holder, name, old in graph.notes:
         is_dtype = isinstance(old, torch.dtype)
@@ -43,13 +46,16 @@ def new_notes(graph: Graph, request: Request, keeps_dtype: Things) -> list[Note]
         if new is None or new == old or not request.may_change(holder):
             continue
         if request.options.skip_keys and not is_dtype:
-            if owners.has_a_skipped_model(holder, request):
+            if has_a_skipped_model(holder, request):
                 continue
             skipped = (tensor for tensor in walk(holder).data() if tensor not in graph)
             if any(map(goal.moves, skipped)):
                 new = None  # it is on no one device now
         notes.append(Note(holder, name, new))
-    return notes + owners.device_notes(graph, request)
+    for thing in request.whole if goal.device == request.target.torch_device else ():
+        if thing in graph and request.may_change(thing):
+            notes += outdated_fields(thing, request)
+    return notes
 
 
 def warn_if_a_source_of_batches(root: object) -> None:

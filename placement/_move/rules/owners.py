@@ -6,27 +6,31 @@ which `device` it is on, such as an agent or a pipeline, must end up whole: all 
 
 from __future__ import annotations
 
-import inspect
-from functools import cached_property
-from types import MemberDescriptorType
+from collections.abc import Iterator
 from typing import Any
 
 from torch.nn import Module
 
 from placement._core.render import printable
-from placement._core.torch_facts import DeviceClass, torch_knows
 from placement._errors import PlacementError, warn_once
 from placement._move.goal import Goal
 from placement._move.request import Request
-from placement._walk import access
-from placement._walk.graph import Graph, Note
+from placement._move.rules.device_fields import (
+    device_fields,
+    has_a_skipped_model,
+    left_by_skipping,
+    outdated_fields,
+    says_its_device,
+)
+from placement._walk.access import MANAGED
+from placement._walk.graph import Graph, Passable, registered_in
 from placement._walk.identity import NOTHING, IdentityDict, IdentitySet, Things
 from placement._walk.leaf import Role, is_trainable
 from placement._walk.paths import Paths
 from placement._walk.type_info import MODULE, OBJECT, RECORD, TYPES
 from placement._walk.walk import walk
 
-_DEVICE_FIELDS = ("device", "_device")
+_Owners = IdentityDict[Any, list[Any]]  # for each, its modules and optimizers
 
 
 def with_owners_decided(graph: Graph, request: Request, paths: Paths) -> Request:
@@ -34,34 +38,26 @@ def with_owners_decided(graph: Graph, request: Request, paths: Paths) -> Request
     is_only_modules = len(graph.objects) == len(graph.modules)
     if is_only_modules or not (graph.modules or graph.referenced or request.options.skip_keys):
         return request
-    goal, staying = request.goal, NOTHING
-    if graph.referenced:  # a wrapper of a module that was passed has nothing of its own to move
-        weights = IdentitySet(leaf.tensor for leaf in graph.leaves.values() if leaf.is_registered)
-        staying = _with_a_change(walk(*graph.referenced), goal, weights)
-    owners = _owners(graph) if goal.device else IdentityDict()
-    moving = _with_a_change(graph, goal) if owners else NOTHING
-    whole, left = IdentitySet[Any](), IdentitySet[Any]()
+    staying = _referenced_that_stay(graph, request.goal)
+    owners = _owners(graph) if request.goal.device else _Owners()
+    moving = _with_a_change(graph, request.goal) - graph.referenced if owners else NOTHING
+    whole, left = [], []
     for owner, parts in owners.items():
-        stay, go = (
-            [*staying & parts],
-            [*moving & [part for part in parts if part in graph.in_place]],
-        )
+        stay, go = list(staying & parts), list(moving & parts)
         if stay and go:
             raise _split(owner, go[0], stay[0], paths)
         if stay:
-            left.add(owner)
-        elif go or (_outdated_notes(owner, goal) and not has_a_skipped_model(owner, request)):
-            whole.add(owner)
-    _refuse_if_skipping_splits(graph, request, whole | left, paths)
-    for module in staying & graph.referenced:
-        _warn_of_referenced(
-            module, any(module in IdentitySet(owners[each]) for each in left), paths
-        )
-        break
-    if left:
-        roots = (root for root in graph.roots if root not in left)
-        left = IdentitySet(graph.objects.values()) - graph.below(roots, lambda x: x not in left)
-    return request._replace(whole=whole, left=left) if whole or left else request
+            left.append(owner)
+        elif go or (outdated_fields(owner, request) and not has_a_skipped_model(owner, request)):
+            whole.append(owner)
+    _refuse_if_skipping_splits(graph, request, IdentitySet(whole + left), paths)
+    if staying:
+        first, with_an_owner = next(iter(staying)), (p for each in left for p in owners[each])
+        _warn_of_referenced(first, first in IdentitySet(with_an_owner), paths)
+    return request._replace(
+        whole=IdentitySet([*whole, *_helpers(graph, whole, request)]),
+        left=_held_only_by(graph, IdentitySet(left)),
+    )
 
 
 def trained_in(graph: Graph, whole: Things) -> Things:
@@ -69,75 +65,76 @@ def trained_in(graph: Graph, whole: Things) -> Things:
     return IdentitySet(filter(is_trainable, graph.below(whole, _is_no_module) & graph.data()))
 
 
-def device_notes(graph: Graph, request: Request) -> list[Note]:
-    """For each object that moves whole, and its helpers, such as a replay buffer."""
-    if not request.whole:
-        return []
-    inside = graph.below(filter(request.may_change, request.whole), _is_no_module)
-    holders = (thing for thing in inside if TYPES[type(thing)].kind in (RECORD, OBJECT))
-    return [note for holder in holders for note in _outdated_notes(holder, request.goal)]
+def changed_in_place(whole: Things) -> Iterator[Any]:
+    """A frozen dataclass is copied all the same, since nobody expects one to change."""
+    for thing in whole:
+        if not getattr(getattr(type(thing), "__dataclass_params__", None), "frozen", False):
+            yield thing
 
 
-def has_a_skipped_model(holder: object, request: Request) -> bool:
-    """Then its `device` is still that of the model."""
-    fields = access.fields(holder) if request.options.skip_keys else {}
-    skipped = [value for name, value in fields.items() if name in request.options.skip_keys]
-    weights = (leaf for leaf in walk(*skipped).leaves.values() if leaf.is_registered)
-    return bool(skipped) and any(request.goal.moves(leaf.tensor) for leaf in weights)
+def _referenced_that_stay(graph: Graph, goal: Goal) -> Things:
+    """A wrapper of a module that was passed has nothing of its own to leave behind."""
+    if not graph.referenced:
+        return NOTHING
+    passed = IdentitySet(leaf.tensor for leaf in graph.leaves.values() if leaf.is_registered)
+    return _with_a_change(walk(*graph.referenced), goal, passed) & graph.referenced
 
 
-def _owners(graph: Graph) -> IdentityDict[Any, list[Any]]:
-    """Each object with a `device` and weights, and the modules and optimizers that it holds."""
-    owners: IdentityDict[Any, list[Any]] = IdentityDict()
-    for part in (*graph.modules, *graph.optimizers, *graph.referenced):
-        links = graph.links[id(part)]
-        if len(links) > 1 or links[0][1] != access.MANAGED:  # not just a root or a child
-            records = graph.above([part], lambda holder: TYPES[type(holder)].kind == RECORD)
-            for holder in IdentitySet(link[0] for each in records for link in graph.links_to(each)):
-                if _says_its_device(holder):
-                    owners.setdefault(holder, []).append(part)
-    return IdentityDict(pair for pair in owners.items() if any(map(_has_weights, pair[1])))
+def _with_a_change(graph: Graph, goal: Goal, except_for: Things = NOTHING) -> Things:
+    tensors = (leaf.tensor for leaf in graph.leaves.values() if not leaf.is_at_home)
+    return graph.above(t for t in tensors if goal.differs(t) and t not in except_for)
 
 
-def _has_weights(part: object) -> bool:
-    return isinstance(part, Module) and any(m._parameters or m._buffers for m in part.modules())
+def _owners(graph: Graph) -> _Owners:
+    """The objects with a `device` that hold weights, in containers and records or directly."""
+    parts = [*graph.modules, *graph.optimizers, *graph.referenced]
+    owners = _holders_with_a_device(graph, parts, lambda holder: TYPES[type(holder)].kind == RECORD)
+    # A plain object may also keep all its modules in a helper.
+    for holder, deeper in _holders_with_a_device(graph, graph.referenced, _is_no_module).items():
+        if TYPES[type(holder)].kind == OBJECT and holder not in graph.in_place:
+            owners.setdefault(holder, deeper)
+    return IdentityDict(pair for pair in owners.items() if _is_about_its_weights(*pair))
+
+
+def _holders_with_a_device(graph: Graph, parts: list[Any], through: Passable) -> _Owners:
+    holders = _Owners()
+    for part in parts:
+        links = graph.links_to(part)
+        if len(links) > 1 or links[0][1] != MANAGED:  # not just a root or a child
+            between = graph.above([part], through)
+            for holder in IdentitySet(link[0] for each in between for link in graph.links_to(each)):
+                holders.setdefault(holder, []).append(part)
+    return IdentityDict(pair for pair in holders.items() if says_its_device(pair[0]))
+
+
+def _helpers(graph: Graph, whole: list[Any], request: Request) -> list[Any]:
+    """Such as a replay buffer: those inside that name the same device as one that moves whole."""
+    named = {str(value) for owner in whole for value in device_fields(owner).values()}
+    return [
+        thing
+        for thing in graph.below(whole, _is_no_module)
+        if not named.isdisjoint(map(str, device_fields(thing).values()))
+        if not left_by_skipping(thing, request)
+    ]
+
+
+def _held_only_by(graph: Graph, owners: Things) -> Things:
+    if not owners:
+        return NOTHING
+    roots = (root for root in graph.roots if root not in owners)
+    return IdentitySet(graph.objects.values()) - graph.below(roots, lambda x: x not in owners)
+
+
+def _is_about_its_weights(owner: object, parts: list[Any]) -> bool:
+    """Settings may hold a module with no weights, and an integer may be a camera's number."""
+    said = device_fields(owner).get("device")
+    modules = (module for part in parts if isinstance(part, Module) for module in part.modules())
+    weights = (tensor for module in modules for _, tensor in registered_in(module))
+    return any(type(said) is not int or weight.device.index == said for weight in weights)
 
 
 def _is_no_module(thing: object) -> bool:
     return TYPES[type(thing)].kind != MODULE
-
-
-def _with_a_change(graph: Graph, goal: Goal, moving_anyway: Things = NOTHING) -> Things:
-    leaves = (
-        leaf
-        for leaf in graph.leaves.values()
-        if not (leaf.is_at_home or leaf.tensor in moving_anyway)
-    )
-    return graph.above(leaf.tensor for leaf in leaves if goal.differs(leaf.tensor))
-
-
-def _says_its_device(thing: object) -> bool:
-    if TYPES[type(thing)].kind not in (RECORD, OBJECT) or type(thing) in (dict, list, tuple):
-        return False
-    value = inspect.getattr_static(thing, "device", None)
-    if type(value) is MemberDescriptorType:
-        value = access.fields(thing).get("device")
-    is_index = type(value) is int
-    return _is_a_device(value) or is_index or isinstance(value, (property, cached_property))
-
-
-def _is_a_device(value: object) -> bool:
-    return type(value) is DeviceClass or (type(value) is str and torch_knows(value))
-
-
-def _outdated_notes(holder: object, goal: Goal) -> list[Note]:
-    fields, new, notes = access.fields(holder), goal.device, []
-    assert new
-    spellings = [str(new)] if new.index else [str(new), new.type]
-    for name in _DEVICE_FIELDS:
-        if _is_a_device(value := fields.get(name)) and str(value) not in spellings:
-            notes.append(Note(holder, name, str(new) if type(value) is str else new))
-    return notes
 
 
 def _refuse_if_skipping_splits(
@@ -147,7 +144,7 @@ def _refuse_if_skipping_splits(
     leaves = graph.leaves.values() if request.options.skip_keys else ()
     for tensor in (leaf.tensor for leaf in leaves if leaf.role is Role.DATA):
         for holder, _, _ in graph.links_to(tensor) if is_trainable(tensor) else ():
-            is_split = _says_its_device(holder) and has_a_skipped_model(holder, request)
+            is_split = says_its_device(holder) and has_a_skipped_model(holder, request)
             if is_split and holder not in decided and request.goal.moves(tensor):
                 raise PlacementError(
                     f"{paths.of(holder)} has one `device`, but {paths.of(tensor)} would move while "
