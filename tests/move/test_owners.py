@@ -217,6 +217,8 @@ def test_modules_that_are_kept_in_a_helper_count(device_or_meta):
     agent = Box(device=CPU, networks=Box(policy=nn.Linear(1, 1)), scale=numbers())
     with warns_once("all of it stays"):
         assert to_device(agent, device_or_meta) is agent
+    to_device((agent, agent.networks.policy), device_or_meta)
+    assert agent.device == agent.scale.device == device_or_meta
 
 
 def test_it_is_whole_beside_a_part_that_is_kept_back_and_cast(device_or_meta):

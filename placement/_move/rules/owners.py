@@ -90,7 +90,7 @@ def _owners(graph: Graph) -> _Owners:
     parts = [*graph.modules, *graph.optimizers, *graph.referenced]
     owners = _holders_with_a_device(graph, parts, lambda holder: TYPES[type(holder)].kind == RECORD)
     # A plain object may also keep all its modules in a helper.
-    for holder, deeper in _holders_with_a_device(graph, graph.referenced, _is_no_module).items():
+    for holder, deeper in _holders_with_a_device(graph, parts, _is_no_module).items():
         if TYPES[type(holder)].kind == OBJECT and holder not in graph.in_place:
             owners.setdefault(holder, deeper)
     return IdentityDict(pair for pair in owners.items() if _is_about_its_weights(*pair))
