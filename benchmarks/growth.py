@@ -55,7 +55,7 @@ class Sample:
         return self
 
 
-def self_movers(size: int) -> Work:
+def objects_with_a_to(size: int) -> Work:
     table = {number: [torch.ones(1)] for number in range(size)}
     samples = [Sample(table) for _ in table]
     return lambda: to_device(samples, "meta", dtype=torch.bfloat16)
@@ -87,7 +87,7 @@ SHAPES = {
     "levels of nesting": (deep_nesting, 90),
     "placed parts that share a table": (placed_parts, 60),
     "trainable nodes that point to their root": (trainable_nodes, 60),
-    "objects with their own `to` that share a table, under `dtype=`": (self_movers, 60),
+    "objects with their own `to` that share a table, under `dtype=`": (objects_with_a_to, 60),
     "referred-to modules that share a backbone": (referred_to_modules, 60),
     "unregistered modules that share a backbone": (unregistered_modules, 60),
 }

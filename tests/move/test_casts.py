@@ -30,7 +30,7 @@ def test_keep_dtype_moves_without_casting(kind, device_or_meta):
     assert device_of(moved) == device_or_meta
 
 
-def test_keep_dtype_covers_arrays_self_movers_and_shared_tensors(device_or_meta):
+def test_keep_dtype_covers_arrays_objects_with_a_to_and_shared_tensors(device_or_meta):
     shared = numbers()
     batch = {"alias": shared, "image": numbers(), "kept": [np.ones(2, "f4"), Moving(x=numbers())]}
     batch["kept"] += [shared, batch]
@@ -231,7 +231,7 @@ def with_a_table():
 @pytest.mark.parametrize(
     ("make", "hold"), [(buffers, lambda m: list(m.buffers())), (with_a_table, lambda m: m.table)]
 )
-def test_what_the_user_also_holds_is_never_parked(make, hold):
+def test_what_the_user_also_holds_is_never_spilled(make, hold):
     model, device = filling_a_device(make)
     held = hold(model)
     with pytest.raises(torch.OutOfMemoryError):
