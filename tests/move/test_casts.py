@@ -363,3 +363,15 @@ def test_a_cast_beside_a_held_state_dict_fits_where_the_gradients_make_room():
     held = model.state_dict()
     assert to_device(model, device, dtype=HALF)[0].weight.dtype == HALF
     assert device_of(held) == device
+
+
+def test_keep_dtype_holds_through_a_to_that_asks_for_a_memory_format(device_or_meta):
+    class ChannelsLast(nn.ModuleDict):
+        def to(self, *args):
+            return super().to(*args, memory_format=torch.channels_last)
+
+    model = ChannelsLast({"kept": nn.Conv2d(2, 2, 2), "cast": nn.Conv2d(2, 2, 2)})
+    to_device(model, device_or_meta, dtype=HALF, keep_dtype="kept")
+    assert [weight.dtype for weight in model.parameters()] == [SINGLE, SINGLE, HALF, HALF]
+    assert model.kept.weight.is_contiguous(memory_format=torch.channels_last)
+    assert device_of(model) == device_or_meta

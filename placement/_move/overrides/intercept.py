@@ -44,10 +44,12 @@ class InterceptTo(KeepParameters):
         if func is Tensor.to and self._converter.stays(args[0]):
             return args[0]
         if func is Tensor.to or func is Tensor.cpu:
-            asked = _asked(args[1:], kwargs) if func is Tensor.to else (torch.device("cpu"), None)
+            asked = (
+                _asked(args[1:], kwargs) if func is Tensor.to else (torch.device("cpu"), None, None)
+            )
             result = self._to(args[0], *asked)
             result = func(*args, **kwargs) if result is None else result
-            self._converter.saw(args[0], *asked, result)
+            self._converter.saw(args[0], *asked[:2], result)
             return result
         name, copier = getattr(func, "__name__", None), self._converter.copier
         if name not in _BOOKKEEPING:
@@ -57,11 +59,14 @@ class InterceptTo(KeepParameters):
         return func(*args, **kwargs)
 
     def _to(
-        self, tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None
+        self, tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None, layout: Any
     ) -> Tensor | None:
         """None where the method asks for something else than we do, which torch then does."""
         converter, goal = self._converter, self._converter.goal
         is_cast = dtype is not None and dtype is goal.dtype
+        if layout:  # our copies keep theirs, so torch makes this one
+            is_kept = is_cast and not converter.goal_for(tensor).casts(tensor)
+            return tensor.to(device, None, memory_format=layout) if is_kept else None
         if device is None and is_cast and tensor.device == goal.device:
             device = goal.device  # so that this cast, too, can make room for itself
         if device is None:
@@ -81,10 +86,10 @@ class InterceptTo(KeepParameters):
         return copy
 
 
-def _asked(args: Any, kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:
-    """The device and dtype in the arguments of `Tensor.to`, if it is asked for nothing else."""
+def _asked(args: Any, kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
+    """The device, dtype and memory format in the arguments of `Tensor.to`."""
     try:
         device, dtype, _, memory_format = torch._C._nn._parse_to(*args, **kwargs)
     except (RuntimeError, TypeError):  # copy=True, or a mistake that the call itself will report
-        return None, None
-    return (None, None) if memory_format else (device, dtype)
+        return None, None, None
+    return device, dtype, memory_format
