@@ -39,6 +39,8 @@ class Contents:
         if info.has_dict:
             access.attributes(holder).clear()
             access.attributes(holder).update(self._attributes)
+        for name in dict(access.filled_slots(holder, info)).keys() - self._slots.keys():
+            info.slots[name].__delete__(holder)
         for name, value in self._slots.items():
             info.slots[name].__set__(holder, value)
         base = None if info.is_immutable else info.container

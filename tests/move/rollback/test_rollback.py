@@ -353,3 +353,20 @@ def test_hooks_and_registrations_that_an_own_method_changed_are_put_back(change,
     with pytest.raises(ZeroDivisionError):
         to_device(layer, device_or_meta)
     assert (type(layer), list(layer.state_dict()), layer(numbers()).tolist()) == before
+
+
+def test_a_slot_that_an_own_method_filled_is_emptied(device_or_meta):
+    class Cache:
+        __slots__ = ("on_device", "table")
+
+    class Caching(nn.Module):
+        def to(self, device):
+            self.cache.on_device = self.cache.table.to(device)
+            raise ZeroDivisionError
+
+    model = Caching()
+    model.cache = Cache()
+    model.cache.table = numbers()
+    with pytest.raises(ZeroDivisionError):
+        to_device(model, device_or_meta)
+    assert not hasattr(model.cache, "on_device")
