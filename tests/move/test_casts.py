@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import types
 
 import numpy as np
 import pytest
@@ -375,3 +376,8 @@ def test_keep_dtype_holds_through_a_to_that_asks_for_a_memory_format(device_or_m
     assert [weight.dtype for weight in model.parameters()] == [SINGLE, SINGLE, HALF, HALF]
     assert model.kept.weight.is_contiguous(memory_format=torch.channels_last)
     assert device_of(model) == device_or_meta
+
+
+def test_an_integer_key_is_a_name_in_any_mapping(device_or_meta):
+    batch = types.MappingProxyType({0: numbers()})
+    assert to_device(batch, device_or_meta, dtype=HALF, keep_dtype=[0])[0].dtype == SINGLE

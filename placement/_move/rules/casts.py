@@ -14,6 +14,7 @@ from placement._walk.access import ATTRIBUTE, ITEM, field_names
 from placement._walk.graph import Graph, Link, registered_in
 from placement._walk.identity import NOTHING, IdentitySet, Things
 from placement._walk.leaf import Role
+from placement._walk.type_info import KEYED, TYPES
 
 _NO_NAME = object()
 
@@ -27,7 +28,7 @@ def never_cast(graph: Graph, names: Collection[Any], known: Things) -> Things:
             named.append(graph.objects[key])
             holders += matching
     around = graph.above(holders)
-    if not _has_a_cycle(graph, around):  # in which a part points back at the whole
+    if not _has_a_cycle(graph, around):  # a kept part may refer back to its parent
         around = NOTHING
     kept = IdentitySet([*known, *graph.below(named, lambda part: part not in around)])
     for module in graph.modules if names or named else ():
@@ -50,7 +51,7 @@ def _has_a_cycle(graph: Graph, things: Things) -> bool:
 
 def _name(link: Link) -> object:
     holder, how, key = link
-    if how == ITEM and not issubclass(type(holder), dict) and type(key) is int:
+    if how == ITEM and TYPES[type(holder)].container not in KEYED and type(key) is int:
         return next(iter(field_names(holder)[key : key + 1]), _NO_NAME)
     is_wrapper = issubclass(type(holder), (UserDict, UserList))  # its items live in `data`
     return _NO_NAME if is_wrapper and (how, key) == (ATTRIBUTE, "data") else key
