@@ -8,16 +8,14 @@ import torch
 from torch import nn
 
 from placement import (
+    _move,
     device_of,
     get_device,
     place,
     set_device,
     to_device,
 )
-from placement._move import move
-from placement._move.compiled import move_in_graph
-from placement._move.options import Options
-from placement._select.chooser import global_chooser
+from placement._move import compiled
 from placement.kernels import kernel
 from tests.move.differential import state
 from tests.support import CPU, numbers
@@ -148,12 +146,16 @@ def test_device_compiles_whole(sim):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 @pytest.mark.parametrize("has_counts", [False, True])
-def test_what_the_compiler_traces_agrees_with_a_move_when_python_runs_it(dtype, has_counts, sim):
+def test_what_the_compiler_traces_agrees_with_a_move_when_python_runs_it(
+    dtype, has_counts, sim, monkeypatch
+):
     x, inner = numbers(), [torch.arange(2), "text"]
     batch = {"x": x, "again": (x, inner), "inner": inner, "log": []}
     if has_counts:
         batch |= {"param_groups": [{"params": [0]}], "state": {0: {"step": torch.ones(())}}}
-    traced = move_in_graph(move, batch, global_chooser.device(1), Options(dtype))
+    answers = iter([True])
+    monkeypatch.setattr(_move, "is_dynamo_compiling", lambda: next(answers, False))
+    traced = to_device(batch, 1, dtype=dtype)
     assert state(traced) == state(to_device(batch, 1, dtype=dtype))
     assert traced["again"][0] is traced["x"]
     assert traced["log"] is batch["log"]
@@ -166,3 +168,7 @@ def test_options_hold_across_a_graph_break(kind, options, sim):
         return to_device(kind(x=x + 1, y=x + 2), 1, **options)
 
     assert state(torch.compile(step, backend="eager")(numbers())) == state(step(numbers()))
+
+
+def test_what_looks_through_pythons_modules_finds_nothing_odd_in_ours():
+    assert not hasattr(compiled._answers, "__file__")  # noqa: SLF001

@@ -4,6 +4,7 @@ import enum
 import functools
 import logging
 import pathlib
+import sys
 import traceback
 import types
 
@@ -229,7 +230,7 @@ def test_an_error_keeps_its_type_and_gains_the_path(error):
     assert 'batch["targets"][3].boxes' in "".join(traceback.format_exception(error))
 
 
-@pytest.mark.parametrize("count", [2, 40])
+@pytest.mark.parametrize("count", [2, 40, 70])
 def test_out_of_memory_names_the_tensor_and_frees_the_copies(count):
     device = start_simulator(memory=2**20)[1]
     held = torch.sim.memory_allocated(1)
@@ -384,3 +385,14 @@ def test_a_subclass_takes_its_attributes_along(device):
     moved = to_device(tensor, device)
     assert moved.scale.device == device
     assert moved.there is tensor.there
+
+
+def test_the_limit_on_nesting_holds_under_a_higher_recursion_limit():
+    nested = functools.reduce(lambda inner, _: [inner], range(1001), numbers())
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(5000)
+    try:
+        with pytest.raises(ValueError, match="more than 1000 levels"):
+            to_device(nested, "meta")
+    finally:
+        sys.setrecursionlimit(before)

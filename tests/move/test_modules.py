@@ -404,3 +404,12 @@ def test_a_users_class_of_the_same_name_is_not_taken_for_the_librarys(device_or_
     model = type("DefaultBoxGenerator", (nn.Module,), {})()
     model._wh_pairs = numbers()
     assert to_device(model, device_or_meta)._wh_pairs.device == device_or_meta
+
+
+def test_a_gradient_that_is_also_held_as_data_stays_the_gradient(device_or_meta):
+    layer = nn.Linear(3, 1)
+    layer(numbers()).backward()
+    layer.held = [layer.weight.grad]
+    (held,) = to_device(layer, device_or_meta).held
+    assert held is layer.weight.grad
+    assert held.device == device_or_meta

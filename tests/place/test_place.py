@@ -458,3 +458,21 @@ def test_a_hook_still_fills_a_container_of_the_placed_object(device):
     assert extractor.taps["body"].device == device
     extractor.body(torch.zeros(1, device=device))
     assert extractor.taps["body"].tolist() == [0]
+
+
+def test_a_later_part_is_left_to_the_to_of_the_part_around_it(sim):
+    @place(1)
+    class Counting(nn.Sequential):
+        def to(self, device):
+            calls.append(self)
+            return super().to(device)
+
+    @place(0)
+    def build():
+        outer = Counting()
+        return nn.Sequential(outer.append(Counting(nn.Linear(1, 1))))
+
+    calls = []
+    (outer,) = build()
+    assert calls == [outer]
+    assert device_of(outer) == sim[1]

@@ -65,6 +65,7 @@ def test_weights_count_for_the_model_and_saved_tensors_for_the_loss(sim):
     del loss, optimizer
 
 
+@pytest.mark.skipif(bool(sys.gettrace()), reason="a traced frame keeps its variables' snapshot")
 def test_looking_runs_no_checkpoint_again_and_keeps_nothing_alive(sim):
     calls, before = [], torch.sim.memory_allocated(0)
     x = torch.ones(4, device=sim[0], requires_grad=True)

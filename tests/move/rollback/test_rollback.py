@@ -370,3 +370,16 @@ def test_a_slot_that_an_own_method_filled_is_emptied(device_or_meta):
     with pytest.raises(ZeroDivisionError):
         to_device(model, device_or_meta)
     assert not hasattr(model.cache, "on_device")
+
+
+def test_a_handler_that_an_own_to_installs_before_a_move_of_its_own_stays(ctrl_c, device_or_meta):
+    class Handling(nn.Sequential):
+        def to(self, device):
+            signal.signal(signal.SIGINT, handler)
+            to_device(self[0], device)
+
+    def handler(*_):
+        pass
+
+    to_device(Handling(nn.Linear(1, 1)), device_or_meta)
+    assert signal.signal(signal.SIGINT, signal.default_int_handler) is handler

@@ -216,5 +216,5 @@ def test_an_older_torch_with_no_batched_clone_gives_the_same(sim, monkeypatch):
 
 def test_uploads_beyond_the_bound_on_pinned_memory_still_arrive(sim):
     batch = [torch.full((2**13,), float(number)) for number in range(1024)]
-    moved = [to_device(batch, 1, non_blocking=True) for _ in range(2)]
-    assert all_equal(moved[1], batch)
+    moved = to_device(batch, 1, dtype=torch.float64, non_blocking=True)
+    assert all_equal(moved, [tensor.double() for tensor in batch])
