@@ -79,9 +79,9 @@ def _in_phases(has_compiler: bool) -> Callable[..., Any]:
 
 def _cast(tensor: Tensor, target: Device, options: Options) -> Tensor:
     dtype = options.dtype if tensor.is_floating_point() else None
-    is_late = bool(options.non_blocking and target.async_is_safe)
+    non_blocking = bool(options.non_blocking and target.async_is_safe)
     try:
-        return tensor.to(target.torch_device, dtype, is_late)
+        return tensor.to(target.torch_device, dtype, non_blocking)
     except Exception as error:
         blame(error, tensor)
         _report(error, tensor, target)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Container
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,10 @@ class Goal(NamedTuple):
 
     def uncast(self) -> Goal:
         return Goal(self.device, None, self.has_float64)
+
+    def sparing(self, thing: object, keeps_dtype: Container[Any]) -> Goal:
+        """This goal for `thing`, which is not cast if it is among `keeps_dtype`."""
+        return self.uncast() if thing in keeps_dtype else self
 
     def on(self, device: torch.device | None) -> Goal:
         """The same cast on another device, of which we know nothing more."""

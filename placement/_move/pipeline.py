@@ -1,4 +1,7 @@
-"""The five phases of a move. Each hands the next a value, and none writes to another's."""
+"""The five phases of a move. Each hands the next a value, and none writes to another's.
+
+The copier and the rollback are tools that the transaction lends to phases 3 to 5.
+"""
 
 from __future__ import annotations
 

@@ -31,8 +31,7 @@ class Plan(NamedTuple):
     hooked: list[Any]  # containers that a hook uses, which therefore change in place
 
     def goal_for(self, thing: object) -> Goal:
-        goal = self.request.goal
-        return goal.uncast() if thing in self.keeps_dtype else goal
+        return self.request.goal.sparing(thing, self.keeps_dtype)
 
     def moved_by(self, mover: Mover) -> list[Step]:
         return [step for step in self.steps.values() if step.mover is mover]
@@ -44,7 +43,7 @@ class Plan(NamedTuple):
 
 def make_plan(graph: Graph, request: Request) -> Plan:
     paths = Paths(graph, name_root=request.name_root)
-    if request.only is None:
+    if request.is_before_own_methods:
         request = owners.with_owners_decided(graph, request, paths)
     keeps_dtype, tied = NOTHING, ties.tied_in_state_dicts(graph)
     if request.goal.dtype:
@@ -53,7 +52,7 @@ def make_plan(graph: Graph, request: Request) -> Plan:
     methods = own_methods(graph, request, keeps_dtype)
     rules = TensorRules(graph, request, methods, keeps_dtype)
     steps = rules.steps()
-    if request.only is None:
+    if request.is_before_own_methods:
         refusals.refuse(graph, list(steps.values()), paths)
     return Plan(
         request,

@@ -40,7 +40,7 @@ def rebuild(
         {id(old): thing for old, thing in replacements.items() if thing is not old},
         in_place.ids,
     )
-    # A note that was blank is no reason for a copy.
+    # An object is not copied only to fill in a `_device` that was None.
     outdated = (h for h, name, _ in notes if access.fields(h).get(name, True) is not None)
     changes = _changes(graph, new, fixed, list(map(id, (*also, *outdated))))
     # Copied before any is filled in, so that a cycle has something to point back to.

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch.nn import Module
-
 from placement._core.device import Device
 from placement._move.goal import Goal
 from placement._move.options import Options
 from placement._move.overrides import calls
 from placement._walk.graph import Graph
 from placement._walk.identity import NOTHING, IdentityDict, Replacements, Things
+from placement._walk.type_info import is_module
 from placement._walk.walk import Ownership, walk
 
 
@@ -46,6 +45,10 @@ class Request(NamedTuple):
         goal = Goal(target.torch_device, options.dtype, target.has_float64)
         return Request(roots, target, options, goal, running=calls.running())
 
+    @property
+    def is_before_own_methods(self) -> bool:
+        return self.only is None
+
     def as_a_cast(self) -> Request:
         return self._replace(goal=self.goal.on(None))
 
@@ -64,6 +67,6 @@ class Request(NamedTuple):
 
     def _enters(self, thing: Any) -> bool:
         """Asked of modules, and of objects with their own `to`, which a cast does not call."""
-        if issubclass(type(thing), Module):
+        if is_module(thing):
             return not self.target.trace_mover(thing)
         return self.goal.device is None or thing in self.running

@@ -14,6 +14,7 @@ from placement._move.overrides.outcome import Outcome
 from placement._move.plan import Plan
 from placement._move.request import Request
 from placement._walk.identity import NOTHING, IdentityDict, IdentitySet, Replacements, Things
+from placement._walk.type_info import is_module
 from placement._walk.walk import walk
 
 
@@ -84,9 +85,7 @@ def _state_follows(last: Plan, request: Request) -> Request:
 def _attributes_follow(modules: list[Module], goal: Goal, first: Plan, request: Request) -> Request:
     """Plain attributes go where their module's weights went."""
     graph, owners = first.graph, IdentitySet(modules)
-    records = [
-        t for t in graph.with_own_to if not isinstance(t, Module) and graph.owner_of(t) in owners
-    ]
+    records = [t for t in graph.with_own_to if not is_module(t) and graph.owner_of(t) in owners]
     return request._replace(
         roots=modules,
         goal=goal,

@@ -61,7 +61,7 @@ class Graph:
         return self.leaves.get(id(thing))
 
     def links_to(self, thing: object) -> list[Link]:
-        """None for a tensor that is only in a module's own tables."""
+        """Empty for a tensor that is only a parameter or buffer."""
         return self.links.get(id(thing), [])
 
     def data(self) -> list[Tensor]:

@@ -146,6 +146,11 @@ TYPES = _Types()
 ATOMS = frozenset({int, float, str, bool, bytes, complex, type(None)})
 
 
+def is_module(thing: object) -> bool:
+    """`isinstance` would read `__class__`, which a proxy computes."""
+    return issubclass(type(thing), torch.nn.Module)
+
+
 def own_to_of(thing: Any) -> own_to.OwnTo | None:
     """Wrappers such as accelerate's set a module's `to` on the instance."""
     if isinstance(thing, torch.nn.Module) and callable(method := vars(thing).get("to")):

@@ -50,7 +50,7 @@ class Converter:
         self._staying.update(tensors)
 
     def goal_for(self, tensor: Tensor) -> Goal:
-        return self.goal.uncast() if tensor in self.keeps_dtype else self.goal
+        return self.goal.sparing(tensor, self.keeps_dtype)
 
     def convert(self, tensor: Tensor) -> Tensor:
         """The tensor as we would move and cast it."""

@@ -19,7 +19,7 @@ from placement._move.plan import Plan
 from placement._move.rollback.undo import Undo
 from placement._walk.graph import descendants, registered_in
 from placement._walk.identity import IdentitySet, Things
-from placement._walk.type_info import own_to_of
+from placement._walk.type_info import is_module, own_to_of
 from placement._walk.walk import Reach, walk
 
 
@@ -68,7 +68,7 @@ class ModulesWithMethods:
         to_move = (
             t for t in weights if not converter.stays(t) and converter.goal_for(t).differs(t)
         )
-        unmoved = graph.above(to_move, lambda holder: issubclass(type(holder), Module))
+        unmoved = graph.above(to_move, is_module)
         taken_along = []
         for module in modules:
             if module in graph.unregistered and module not in self.done:

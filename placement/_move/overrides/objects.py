@@ -70,10 +70,10 @@ class ObjectsWithTo:
         # It may move a module that it does not hold, but that was passed beside it.
         watching = mode or (KeepParameters(self._lineage) if self._lineage.parameters else None)
         goal = converter.goal if self._gets_dtype(original) else converter.goal.uncast()
-        is_late = (
+        non_blocking = (
             converter.copier.non_blocking and goal.device == converter.copier.target.torch_device
         )
-        result = calls.call_to(copy, original, goal, is_late, watching)
+        result = calls.call_to(copy, original, goal, non_blocking, watching)
         return copy if result is None else result
 
     def _gets_dtype(self, original: object) -> bool:

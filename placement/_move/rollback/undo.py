@@ -94,8 +94,6 @@ def _refill(table: Any, saved: dict[str, Any]) -> None:
     for name, value in saved.items():
         if name not in present or present[name] is not value:
             table[name] = value
-    for name in present.keys() - saved.keys():
-        del table[name]
 
 
 class Undo:
@@ -123,7 +121,7 @@ class Undo:
             self.save_modules(descendants(modules))  # `_apply` comes to skipped children too
         has_methods = methods.with_to or methods.with_apply or methods.late
         # Only the first time. Later it would hold on to our own copies, which a rollback must free.
-        if plan.request.only is None and (has_methods or any(map(has_own_to, weights))):
+        if plan.request.is_before_own_methods and (has_methods or any(map(has_own_to, weights))):
             self.save_exposed(walk(*modules, reach=Reach.EXPOSED))
 
     def save_modules(self, modules: Iterable[Module]) -> None:

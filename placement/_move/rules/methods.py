@@ -10,7 +10,7 @@ from torch.nn import Module
 from placement._move.request import Request
 from placement._walk.graph import Graph, children_of, descendants
 from placement._walk.identity import NOTHING, IdentitySet, Things
-from placement._walk.type_info import TYPES, own_to_of
+from placement._walk.type_info import TYPES, is_module, own_to_of
 
 
 class OwnMethods(NamedTuple):
@@ -30,12 +30,12 @@ def own_methods(graph: Graph, request: Request, keeps_dtype: Things) -> OwnMetho
         return OwnMethods()
     if request.only is not None:  # all but the late ones have had their turn
         late = [thing for thing in request.late if thing in graph]
-        objects = [thing for thing in late if not _is_module(thing)]
+        objects = [thing for thing in late if not is_module(thing)]
         covered = IdentitySet(graph.modules) - request.only
-        return OwnMethods(objects, IdentitySet(filter(_is_module, late)), covered=covered)
+        return OwnMethods(objects, IdentitySet(filter(is_module, late)), covered=covered)
 
     objects = [
-        thing for thing in graph.with_own_to if not (_is_module(thing) or thing in request.left)
+        thing for thing in graph.with_own_to if not (is_module(thing) or thing in request.left)
     ]
     passed = [thing for thing in objects if graph.owner_of(thing) is None]
     in_modules = IdentitySet(objects) - passed
@@ -53,10 +53,6 @@ def own_methods(graph: Graph, request: Request, keeps_dtype: Things) -> OwnMetho
     left_to_an_outer_to = IdentitySet(descendants(children_of(with_to)))
     late = [m for m in with_to if m in children and m not in left_to_an_outer_to]
     return OwnMethods(passed, in_charge, with_apply, covered, [*in_modules, *late])
-
-
-def _is_module(thing: object) -> bool:
-    return issubclass(type(thing), Module)
 
 
 def _with_own_methods(modules: list[Module]) -> list[Module]:

@@ -27,7 +27,7 @@ from placement._walk.graph import Graph, Passable, registered_in
 from placement._walk.identity import NOTHING, IdentityDict, IdentitySet, Things
 from placement._walk.leaf import Role, is_trainable
 from placement._walk.paths import Paths
-from placement._walk.type_info import MODULE, OBJECT, RECORD, TYPES
+from placement._walk.type_info import OBJECT, RECORD, TYPES, is_module
 from placement._walk.walk import walk
 
 _Owners = IdentityDict[Any, list[Any]]  # for each, its modules and optimizers
@@ -134,7 +134,7 @@ def _is_about_its_weights(owner: object, parts: list[Any]) -> bool:
 
 
 def _is_no_module(thing: object) -> bool:
-    return TYPES[type(thing)].kind != MODULE
+    return not is_module(thing)
 
 
 def _refuse_if_skipping_splits(

@@ -53,19 +53,18 @@ class TensorRules:
         # A skipped buffer may also be a plain attribute, and that holder can get a copy.
         if tensor in self.staying and (keeps_identity or is_registered or tensor.is_meta):
             return None
-        is_loose = self._graph.links_to(tensor) and request.may_change(tensor)
+        has_a_holder_to_change = self._graph.links_to(tensor) and request.may_change(tensor)
         if is_registered and not self._is_in_a_plain_module(leaf):
-            if request.only is None:  # that method has yet to run
+            if request.is_before_own_methods:
                 return Mover.OWN_METHOD
-            if leaf.role is Role.WEIGHT or not is_loose:  # it has kept this back
+            if leaf.role is Role.WEIGHT or not has_a_holder_to_change:  # that method kept it back
                 return None
-        elif not (is_registered or is_loose):
+        elif not (is_registered or has_a_holder_to_change):
             return None
         return Mover.IN_PLACE if keeps_identity else Mover.COPY
 
     def goal_of(self, leaf: Leaf) -> Goal:
-        goal = self._request.goal
-        return goal.uncast() if leaf.tensor in self._keeps_dtype else goal
+        return self._request.goal.sparing(leaf.tensor, self._keeps_dtype)
 
     def steps(self) -> IdentityDict[Tensor, Step]:
         graph, request = self._graph, self._request
@@ -74,7 +73,7 @@ class TensorRules:
         for leaf in self._changing:
             if trained and leaf.role is Role.DATA and leaf.tensor in trained:
                 leaf = Leaf(leaf.tensor, Role.TRAINED)
-            if leaf.tensor not in steps:  # as a gradient that is also held as data is
+            if leaf.tensor not in steps:  # a gradient may be held as data too
                 self._add(steps, leaf, self.mover_of(leaf), self.goal_of(leaf))
         for leaf in graph.leaves.values() if graph.modules and graph.optimizers else ():
             if isinstance(leaf.holder, Tensor) and (beside := self._beside_parameter(leaf, steps)):
@@ -97,8 +96,9 @@ class TensorRules:
         """An optimizer's state stays with a parameter that does not get to the goal."""
         goal = self._request.goal
         parameter = self._request.replacements.get(state.holder, state.holder)
-        wanted = goal.uncast() if state.holder in self._keeps_dtype else goal
-        if parameter in steps or not wanted.differs(parameter):
+        if parameter in steps or not goal.sparing(state.holder, self._keeps_dtype).differs(
+            parameter
+        ):
             return None
         beside = self.goal_of(state).on(parameter.device)
         return beside if parameter.dtype is goal.dtype else beside.uncast()

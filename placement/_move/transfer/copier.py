@@ -113,11 +113,11 @@ class Copier:
                 raise
         return copies
 
-    def new_data(self, tensor: Tensor, goal: Goal, *, is_due: bool = False) -> Tensor:
-        """A copy for this caller alone. With `is_due`, it is sure to become the tensor's data."""
+    def new_data(self, tensor: Tensor, goal: Goal, *, becomes_its_data: bool = False) -> Tensor:
+        """A copy for this caller alone. Say if it is sure to become the data of `tensor`."""
         interrupts.take()
         try:
-            copy = self._converted(tensor, goal, is_due)
+            copy = self._converted(tensor, goal, becomes_its_data)
         except BaseException as error:
             blame(error, tensor)
             raise
@@ -129,7 +129,7 @@ class Copier:
                 vars(copy)[name] = self.shared_copy(value, goal) if is_tensor else value
         return copy
 
-    def _converted(self, tensor: Tensor, goal: Goal, is_due: bool) -> Tensor:
+    def _converted(self, tensor: Tensor, goal: Goal, becomes_its_data: bool) -> Tensor:
         device, options = goal.device or tensor.device, self._options(tensor, goal)
         spill = None if device.type == "cpu" else self._spill
         while True:
@@ -141,7 +141,7 @@ class Copier:
                 if not (may_spill and spill and spill.make_room()):
                     raise
         if spill and "dtype" in options and copy is not tensor and tensor.device == device:
-            spill.offer(tensor, copy if is_due else None)
+            spill.offer(tensor, copy if becomes_its_data else None)
         return copy
 
     def _options(self, tensor: Tensor, goal: Goal) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def _copies(plan: Plan, copier: Copier) -> Replacements:
         tensor = leaf.tensor
         if mover is Mover.IN_PLACE:
             with torch.no_grad():
-                copies[tensor] = copier.new_data(tensor, goal, is_due=True)
+                copies[tensor] = copier.new_data(tensor, goal, becomes_its_data=True)
         elif leaf.holder is not None and (leaf.is_registered or goal != plan.goal_for(tensor)):
             copies[tensor] = copier.shared_copy(tensor, goal)
         elif tensor not in aliases:

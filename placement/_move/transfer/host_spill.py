@@ -30,7 +30,7 @@ class _Cast(NamedTuple):
     original: Tensor
     device: torch.device
     old_dtype: torch.dtype
-    due: Tensor | None  # the data that the original is to get when the move is committed
+    new_data: Tensor | None  # the data that the original is to get when the move is committed
 
 
 class HostSpill:
@@ -52,19 +52,19 @@ class HostSpill:
         weights = (leaf.tensor for leaf in graph.leaves.values() if leaf.is_registered)
         self._trained.update(filter(is_trainable, weights))
 
-    def offer(self, original: Tensor, due: Tensor | None) -> None:
+    def offer(self, original: Tensor, new_data: Tensor | None) -> None:
         """Say that `original` has been cast, so that its data is needed only for a rollback."""
         is_allowed = original in self._trained or original in self._ours_alone
         is_dense = original.layout is torch.strided and not original.is_nested
         if is_allowed and is_dense and original.is_leaf:
-            self._casts.append(_Cast(original, original.device, original.dtype, due))
+            self._casts.append(_Cast(original, original.device, original.dtype, new_data))
 
     def make_room(self) -> bool:
         freed = 0
         while self._casts and freed < _BYTES_AT_A_TIME:
-            original, device, old_dtype, due = self._casts.popleft()
-            if due is not None:
-                give_data(original, due)
+            original, device, old_dtype, new_data = self._casts.popleft()
+            if new_data is not None:
+                give_data(original, new_data)
             views = [self._old_data(original), None if original in self._trained else original]
             old = [t for t in views if t is not None and (t.device, t.dtype) == (device, old_dtype)]
             if old and _are_its_only_users(old):
@@ -103,10 +103,8 @@ def _are_its_only_users(views: list[Tensor]) -> bool:
     A live loss may share it, or a `state_dict()`, or the other parts of one flat buffer.
     """
     is_in_a_graph = any(view._use_count() > 1 for view in views)  # type: ignore[attr-defined]
-    if is_in_a_graph or _users_of is None:
-        return False
     storage = views[0].untyped_storage()  # which counts as a user itself
-    return bool(_users_of(storage._cdata) == len(views) + 1)
+    return bool(_users_of and not is_in_a_graph and _users_of(storage._cdata) == len(views) + 1)
 
 
 def _send(views: list[Tensor], device: torch.device) -> None:
