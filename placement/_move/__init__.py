@@ -12,17 +12,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from placement._move import plain
-from placement._move.goal import Goal
 from placement._move.options import NO_OPTIONS, Options
 from placement._move.plain import NO_BATCH_OPTIONS, BatchOptions
 from placement._move.rollback.failure import blame, name_culprit, release_frames
-from placement._move.touched import TouchedTensors
-from placement._move.transfer.copier import Copier
 from placement._move.transfer.packing import MIN_TENSORS
 from placement._walk.type_info import TYPES
 
 if TYPE_CHECKING:
     from placement._core.device import Device
+    from placement._move.touched import TouchedTensors
 
 
 def move(
@@ -96,6 +94,9 @@ def _copies(
     uncast: Container[int],
     touched: TouchedTensors | None,
 ) -> dict[int, Tensor]:
+    from placement._move.goal import Goal  # late, to keep `import` quick
+    from placement._move.transfer.copier import Copier
+
     copier = Copier(target, options.non_blocking)
     try:
         goal = Goal(target.torch_device, options.dtype, target.has_float64)
