@@ -115,6 +115,8 @@ def _values(record: Any, options: BatchOptions) -> Collection[Any]:
     info, skip_keys = TYPES[type(record)], options.skip_keys
     if options.names:
         _give_up_on_named_items(record, info, options.names)
+    if skip_keys and (hasattr(type(record), "device") or "device" in access.fields(record)):
+        raise NotPlain  # what is skipped may be the model that its `device` is about
     values: Collection[Any] = ()
     if info.has_dict:
         attributes = access.attributes(record)

@@ -230,3 +230,10 @@ def test_it_is_whole_beside_a_part_that_is_kept_back_and_cast(device_or_meta):
     trainer = Box(device=CPU, model=Offloading(nn.Linear(1, 1), nn.Linear(1, 1)))
     to_device((trainer, trainer.model), device_or_meta, dtype=torch.bfloat16)
     assert trainer.device == device_or_meta
+
+
+def test_a_record_is_refused_too_if_only_its_model_is_skipped(device_or_meta):
+    record = dataclasses.make_dataclass("Run", ["device", "model", "gain"])
+    run = record(CPU, nn.Linear(1, 1), numbers().requires_grad_())
+    with pytest.raises(PlacementError, match=r"batch\.gain would move"):
+        to_device(run, device_or_meta, skip_keys="model")
