@@ -22,7 +22,7 @@ from placement._walk.leaf import Role
 def commit(plan: Plan, copies: Replacements, undo: Undo) -> list[Any]:
     """The roots, moved."""
     graph, request = plan.graph, plan.request
-    has_weights = plan.steps and (graph.in_place or request.built or request.whole)
+    has_weights = plan.steps and (graph.modules or plan.moved_by(Mover.IN_PLACE))
     new = request.replacements | (_commit_weights(plan, copies) if has_weights else copies)
     if new or plan.notes:
         not_copied = graph.in_place | [

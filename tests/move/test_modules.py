@@ -413,3 +413,10 @@ def test_a_gradient_that_is_also_held_as_data_stays_the_gradient(device_or_meta)
     (held,) = to_device(layer, device_or_meta).held
     assert held is layer.weight.grad
     assert held.device == device_or_meta
+
+
+def test_a_parameter_in_a_dict_shaped_like_an_optimizer_keeps_its_identity(device):
+    weight = nn.Parameter(numbers())
+    moved = to_device({"w": weight, "state": {}, "param_groups": [{"params": [weight]}]}, device)
+    assert moved["w"] is weight
+    assert weight.device == device
