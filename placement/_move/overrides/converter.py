@@ -15,7 +15,7 @@ from placement._move.rollback.undo import Undo
 from placement._move.rules import casts, refusals
 from placement._move.transfer.copier import Copier
 from placement._walk.graph import Graph, descendants
-from placement._walk.identity import IdentitySet, Things
+from placement._walk.identity import IdentityDict, IdentitySet, Things
 from placement._walk.leaf import Leaf, Role
 from placement._walk.paths import Paths
 
@@ -36,6 +36,7 @@ class Converter:
 
         # What the methods have done. Others only read these.
         self.keeps_dtype = IdentitySet(plan.keeps_dtype)  # given another dtype, or never cast
+        self.handed_out: IdentityDict[Tensor, tuple[Tensor, int]] = IdentityDict()  # and versions
         self.sent: Things = IdentitySet()  # to the target
         self.told_to_stay: Things = IdentitySet()  # sent to where they are, which is not the target
         self.uncast: Things = IdentitySet()  # plain attributes, moved with no word on their dtype
@@ -64,10 +65,23 @@ class Converter:
             return self._moved_in_place(tensor)
         # A parameter takes its copy as its data, which it must share with nothing else.
         is_private = is_gradient or (leaf and leaf.is_registered and isinstance(tensor, Parameter))
-        copy = (self.copier.new_data if is_private else self.copier.shared_copy)(tensor, goal)
+        copy = self.copier.new_data(tensor, goal) if is_private else self._shared_copy(tensor, goal)
         if tensor in self.keeps_dtype:
             self.keeps_dtype.add(copy)
         return copy
+
+    def _shared_copy(self, tensor: Tensor, goal: Goal) -> Tensor:
+        self.forget_overwritten([tensor])
+        copy = self.copier.shared_copy(tensor, goal)
+        self.handed_out[tensor] = copy, _version(copy)
+        return copy
+
+    def forget_overwritten(self, sources: Iterable[Tensor]) -> None:
+        """A copy that a method has written to stands for its source no more."""
+        for source in filter(self.handed_out.__contains__, sources):
+            copy, version = self.handed_out[source]
+            if _version(copy) != version:
+                self.copier.forget(source)
 
     def _moved_in_place(self, tensor: Tensor) -> Tensor:
         self._undo.save_tensors([tensor])
@@ -117,3 +131,8 @@ class Converter:
         if dtype and self.goal.dtype not in (None, dtype) and id(tensor) in self._leaves:
             # It has its reasons for another dtype. A parameter is about to get the result's data.
             self.keeps_dtype.add(tensor if isinstance(tensor, Parameter) else result)
+
+
+def _version(tensor: Tensor) -> int:
+    """It counts writes in place, but not under `inference_mode`."""
+    return 0 if tensor.is_inference() else tensor._version

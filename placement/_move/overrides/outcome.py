@@ -62,6 +62,7 @@ def _run(
         return Outcome(results, keeps_dtype=converter.keeps_dtype, results_to_cast=to_cast)
     modules = ModulesWithMethods(plan, converter, lineage)
     modules.run()
+    converter.forget_overwritten(converter.handed_out)
 
     under_methods = modules.done | (all_modules if behind.roots else ())
     parameters = lineage.restore_identities(under_methods, converter.successors)

@@ -703,3 +703,16 @@ def test_state_is_cast_with_a_part_that_is_kept_back(device_or_meta):
     optimizer = torch.optim.Adagrad(model.parameters())
     to_device((model, optimizer), device_or_meta, dtype=torch.bfloat16)
     assert kinds_of_state(optimizer) == [(p.device, p.dtype) for p in model.parameters()]
+
+
+@pytest.mark.parametrize("name", ["running_var", "table"])
+def test_a_copy_that_a_to_writes_to_is_not_given_to_anyone_else(name, device):
+    class Scaling(nn.BatchNorm1d):
+        def to(self, device):
+            self.doubled = getattr(self, name).to(device).mul_(2)
+            return super().to(device)
+
+    norm = Scaling(1)
+    norm.table = torch.ones(1)
+    to_device(norm, device)
+    assert (getattr(norm, name).item(), norm.doubled.item()) == (1, 2)
