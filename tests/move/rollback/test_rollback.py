@@ -187,7 +187,7 @@ def test_real_signals_leave_the_model_and_torch_whole(
     kind, again_after, ctrl_c, device_or_meta, monkeypatch
 ):
     dropped = []  # Python drops a signal that lands in a finaliser, such as a generator's
-    monkeypatch.setattr(sys, "unraisablehook", lambda event: dropped.append(event.exc_type))
+    monkeypatch.setattr(sys, "unraisablehook", dropped.append)  # in C, so no signal lands in it
 
     def signal_at(number):
         calls = itertools.count()
@@ -221,7 +221,9 @@ def test_real_signals_leave_the_model_and_torch_whole(
         assert torch.is_grad_enabled()
         assert torch._C._len_torch_function_stack() == 0
         if device_of(pair) == device_or_meta:
-            if KeyboardInterrupt not in dropped:  # it came after the last change
+            if KeyboardInterrupt not in [
+                event.exc_type for event in dropped
+            ]:  # it came after the last change
                 break
             pair = trained(kind)
             before = fingerprint(*pair)
