@@ -14,7 +14,8 @@ import torch
 
 from placement._core.torch_facts import DeviceClass
 from placement._errors import DeviceUnavailableError, PlacementError
-from placement._select.ids import DeviceId, parse, parse_size
+from placement._select.ids import DeviceId, parse
+from placement._select.sizes import parse_size
 
 if TYPE_CHECKING:
     from placement._core.device import Backend, Device

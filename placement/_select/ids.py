@@ -1,9 +1,9 @@
-"""Parses device ids and sizes. Looks at no hardware."""
+"""Parses device ids. Looks at no hardware."""
 
 from __future__ import annotations
 
 import re
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeAlias
 
 import torch
@@ -26,7 +26,6 @@ DeviceId: TypeAlias = (
     "SupportsIndex | str | torch.device | tuple[int, int] | _HasDLPackDevice | _TvmDevice | None"
 )
 
-_SIZE = r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([kmgt])(i?)b|b)?"
 FORMS = "Use an index (0), -1 or 'cpu', a name ('cuda:1'), 'auto', or None for the default device."
 
 
@@ -147,20 +146,3 @@ def _checked(name: str | DLDeviceType, index: int | None, written: object) -> Re
     if (name == "cpu" and index) or (name == "auto" and index is not None):
         raise ValueError(f"{written!r} is not a device id: {name!r} takes no index. {FORMS}")
     return CPU if name == "cpu" else Request(name, index)
-
-
-def parse_size(size: object, option: str = "min_free_memory=") -> int:
-    """Bytes, from a number or from text such as "10GiB" (powers of 1024) or "512 MB" (of 1000)."""
-    example = "Give a number of bytes, or text such as '10GiB' or '512 MB'."
-    if isinstance(size, bool) or not isinstance(size, (Real, str)):
-        raise TypeError(f"{option}{size!r} is not a size. {example}")
-    count = -1.0
-    if not isinstance(size, str):
-        count = float(size)
-    elif match := re.fullmatch(_SIZE, size.strip().lower()):
-        count = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
-    if 0 < count < 1:
-        raise ValueError(f"{option}{size!r} is less than a byte: it takes no fraction. {example}")
-    if not 0 <= count < float("inf"):
-        raise ValueError(f"{option}{size!r} is not a size. {example}")
-    return int(count)

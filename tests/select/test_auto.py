@@ -12,7 +12,7 @@ from placement import (
     get_device,
     to_device,
 )
-from placement._select.ids import parse_size
+from placement._select.sizes import parse_size
 from tests.cuda.stand_ins import DRIVER_NOT_LOADED, GIB, Card
 from tests.fakes import stacks
 from tests.support import (
