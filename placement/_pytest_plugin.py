@@ -17,9 +17,14 @@ def sim_device() -> Iterator[torch.device]:
     import torch
 
     from placement._select.chooser import global_chooser
-    from placement._simulator.install import install, state, turn_off
+    from placement._simulator.install import install, turn_off
+    from placement._simulator.settings import state
     from placement.testing import simulate
 
+    if state.is_cuda:  # the command has chosen the devices, for the whole process
+        with global_chooser.requiring("cuda"), torch.accelerator.device_index(0):
+            yield torch.device("cuda", 0)
+        return
     was_preferred, settings = state.preferred, state.settings
     was_threaded = torch.autograd.is_multithreading_enabled()
     name = state.name or "sim"

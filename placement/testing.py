@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from placement._errors import PlacementError
-from placement._simulator import install as _simulator
+from placement._simulator.install import install
+from placement._simulator.settings import Settings, state
 from placement.manager import device_manager
 
 __all__ = ["simulate", "transfer_counts"]
@@ -35,16 +36,16 @@ def simulate(
     `device_manager.autocast()` then casts to. The first call compiles the simulator. Later calls
     change the settings, but a process can only ever have one `name`.
     """
-    _simulator.install(name, _simulator.Settings(count, memory, keep_parameters, amp_dtype))
-    _simulator.state.preferred = True
+    install(name, Settings(count, memory, keep_parameters, amp_dtype))
+    state.preferred = True
     device_manager.refresh()
     return [torch.device(name, index) for index in range(count)]
 
 
 def transfer_counts() -> _TransferCounts:
     """The simulator's copies so far, and how often the host has waited (a blocking copy does)."""
-    if _simulator.state.name is None:
+    if state.name is None:
         device_manager.get_all_devices()  # loads it under PLACEMENT_BACKEND=sim
-    if _simulator.state.name is None:
+    if state.name is None:
         raise PlacementError("Only the simulator counts transfers. Call simulate() first.")
     return _TransferCounts(*torch.ops.placement_sim.transfer_counts())

@@ -6,7 +6,7 @@ import torch
 from placement import _errors, device_manager, get_device
 from placement._core import machine
 from placement._select.chooser import global_chooser
-from placement._simulator import install
+from placement._simulator.settings import state
 from tests.fakes import stacks
 from tests.fakes.host import Host
 from tests.support import STEERING_VARIABLES, start_simulator
@@ -89,7 +89,7 @@ def sim(host):
 def host(request, monkeypatch, tmp_path_factory):
     """Each test starts as a new process would, on a machine with no accelerator."""
     monkeypatch.setattr(_errors, "_warned", {})
-    monkeypatch.setattr(install.state, "preferred", False)
+    monkeypatch.setattr(state, "preferred", False)
     made_up = Host(tmp_path_factory.mktemp("host"))
     if request.config.getoption("--on"):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # as exact as the CPU
@@ -104,5 +104,5 @@ def host(request, monkeypatch, tmp_path_factory):
     torch.manual_seed(0)
     yield made_up
     device_manager.refresh()
-    if install.state.name:
+    if state.name:
         torch.accelerator.set_device_index(0)

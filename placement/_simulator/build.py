@@ -5,6 +5,8 @@ from __future__ import annotations
 import platform
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -13,12 +15,14 @@ from placement._core.build import cached, compiler
 from placement._errors import PlacementError
 
 _SOURCES = Path(__file__).parent / "csrc"
+# Every operator runs through the first, which leads so that the linker keeps its inline functions.
+_OPTIMIZATION = {"simulator.cpp": "-O2", "autocast.cpp": "-O0", "distributed.cpp": "-O0"}
 
 
 def compiled_library() -> Path:
     build = (torch.__version__, torch.version.git_version, _abi_flag(), platform.machine())
     sources = [source.read_bytes() for source in sorted(_SOURCES.iterdir())]
-    return cached("simulator.so", (build, sources), _compile)
+    return cached("simulator.so", (build, _OPTIMIZATION, sources), _compile)
 
 
 def _abi_flag() -> str:
@@ -27,12 +31,29 @@ def _abi_flag() -> str:
 
 def _compile(output: Path) -> None:
     # Not torch.utils.cpp_extension: it needs ninja, and a killed build leaves its lock behind.
-    command = [*compiler("The simulator"), "-std=c++20", "-O0", "-shared", "-fPIC", "-w"]
-    command += [_abi_flag(), str(_SOURCES / "simulator.cpp"), "-o", str(output)]
+    command = [*compiler("The simulator"), "-std=c++20", "-fPIC", "-w", _abi_flag()]
     # Wheels keep headers and libraries in the package; conda keeps them under its prefix.
     for root in (Path(torch.__file__).parent, Path(sys.prefix)):
         command += [f"-I{root / 'include'}", f"-L{root / 'lib'}"]
-    command += ["-lc10", "-ltorch_cpu"]
+    units = list(_OPTIMIZATION)[: None if torch.distributed.is_available() else -1]
+    print(
+        f"placement: compiling the simulator for torch {torch.__version__}. It takes about a "
+        f"minute, and is kept in {output.parent}.",
+        file=sys.stderr,
+        flush=True,
+    )
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+
+        def compiled(unit: str) -> str:
+            flags = [_OPTIMIZATION[unit], "-DAT_PER_OPERATOR_HEADERS", "-c"]
+            _run([*command, *flags, str(_SOURCES / unit), "-o", f"{folder}/{unit}.o"])
+            return f"{folder}/{unit}.o"
+
+        objects = pool.map(compiled, units)
+        _run([*command, "-shared", *objects, "-o", str(output), "-lc10", "-ltorch_cpu"])
+
+
+def _run(command: list[str]) -> None:
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         raise PlacementError(

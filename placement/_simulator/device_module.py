@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from placement._simulator import native
+
 
 def make_device_module(name: str, device_count: Callable[[], int]) -> ModuleType:
     accelerator = torch.accelerator
@@ -19,14 +21,14 @@ def make_device_module(name: str, device_count: Callable[[], int]) -> ModuleType
         return accelerator.current_device_index() if device is None else int(device)
 
     def mem_get_info(device: Any = None) -> tuple[int, int]:
-        free, total = torch.ops.placement_sim.memory(index_of(device))
+        free, total = native.call("memory", index_of(device))
         return free, total
 
     def get_device_properties(device: Any = None) -> SimpleNamespace:
         return SimpleNamespace(name="Simulated", total_memory=mem_get_info(device)[1])
 
     def generator(device: Any = None) -> torch.Generator:
-        found: torch.Generator = torch.ops.placement_sim.generator(index_of(device))
+        found: torch.Generator = native.call("generator", index_of(device))
         return found
 
     def manual_seed_all(seed: int) -> None:
@@ -43,7 +45,7 @@ def make_device_module(name: str, device_count: Callable[[], int]) -> ModuleType
         is_initialized=lambda: True,
         _initialized=True,  # or checkpointing would not save the generator
         _lazy_init=lambda: None,
-        _is_in_bad_fork=lambda: False,
+        _is_in_bad_fork=native.is_in_bad_fork,
         current_device=accelerator.current_device_index,
         set_device=accelerator.set_device_index,
         device=device,

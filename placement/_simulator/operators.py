@@ -1,67 +1,74 @@
-"""Operators that the simulator's fallback cannot simply borrow from the CPU."""
+"""Decides which kernel each operator gets on the simulator: mostly the CPU's, by CUDA's rules."""
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+
+from placement._simulator import gpu_only, native
+from placement._simulator.conditions import CONDITIONS, Condition
+from placement._simulator.declarations import declarations
+from placement._simulator.rules import family, rule_for
+
+# These choose among the CPU's kernels, and would choose others for any other device.
+_CONVOLUTIONS = {"aten::convolution", "aten::_convolution", "aten::convolution_backward"}
+_COMPOSITE = {"CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"}
+_IMPLICIT = "CompositeImplicitAutograd"
 
 
-def register() -> list[torch.library.Library]:
-    """Register the operators. They last as long as the returned objects."""
-    library = torch.library.Library("aten", "IMPL")
-    for key in ("PrivateUse1", "AutogradPrivateUse1"):
-        library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
-        library.impl("_thnn_fused_gru_cell", _gru_cell, key)
-    collectives = torch.library.Library("c10d", "IMPL")
-    if torch.distributed.is_available():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch has kernels there, but no backend for them
-            for name in ("allreduce_", "broadcast_", "allgather_"):  # all that DDP needs
-                operator = getattr(torch.ops.c10d, name).default
-                collectives.impl(name, partial(_through_gloo, operator), "PrivateUse1")
-    return [library, collectives]
+def having(key: str) -> set[str]:
+    """The operators that have a kernel of their own for this dispatch key."""
+    return set(torch._C._dispatch_get_registrations_for_dispatch_key(key))
 
 
-def _through_gloo(operator: Any, written: Any, *arguments: Any) -> Any:
-    on_cpu = tree_map_only(Tensor, Tensor.cpu, (written, *arguments))
-    _, work = operator(*on_cpu)
-    torch.distributed.Work.unbox(work).wait()
-    with torch.no_grad():
-        tree_map(Tensor.copy_, written, on_cpu[0])
-    return written, work
+def register(key: str) -> None:
+    """Give torch's own operators their kernels for this dispatch key."""
+    declared = declarations()
+    borrowed = (having("CPU") & declared.keys()) | _CONVOLUTIONS
+    for name in borrowed:
+        if declared[name].keys & {"CUDA", _IMPLICIT, *_COMPOSITE}:
+            borrow(name, key)
+        else:
+            native.call("assign", name, key, "refuse_cpu_only")
+    native.call("register_basics")
+    _add_conditions(borrowed, key)
+    for name, function in (gpu_only.PLAIN | gpu_only.DIFFERENTIABLE).items():
+        native.give_kernel(name, key, partial(_keyless, function))
+    for name, function in gpu_only.DIFFERENTIABLE.items():
+        native.give_kernel(name, f"Autograd{key}", partial(_keyless, function))
 
 
-def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
-    return gates if bias is None else gates + bias
+def borrow(name: str, key: str) -> None:
+    rule = rule_for(_schema(name), declarations().get(name))
+    torch.ops.placement_sim.borrow(name, key, *rule)
 
 
-def _lstm_cell(
-    from_input: Tensor,
-    from_hidden: Tensor,
-    cell: Tensor,
-    input_bias: Tensor | None = None,
-    hidden_bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
-    admit, forget, candidate, emit = gates.chunk(4, dim=1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
+def _schema(name: str) -> torch.FunctionSchema:
+    return torch._C._get_schema(*name.partition(".")[::2])
 
 
-def _gru_cell(
-    from_input: Tensor,
-    from_hidden: Tensor,
-    hidden: Tensor,
-    input_bias: Tensor | None = None,
-    hidden_bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    input_reset, input_keep, input_new = _biased(from_input, input_bias).chunk(3, dim=1)
-    hidden_reset, hidden_keep, hidden_new = _biased(from_hidden, hidden_bias).chunk(3, dim=1)
-    new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
-    keep = (input_keep + hidden_keep).sigmoid()
-    return new + keep * (hidden - new), keep
+def _keyless(function: Any, keys: object, *arguments: Any, **options: Any) -> Any:
+    return function(*arguments, **options)
+
+
+def _add_conditions(borrowed: Iterable[str], key: str) -> None:
+    overloads: dict[str, list[str]] = {}
+    for name in borrowed:
+        overloads.setdefault(family(name), []).append(name)
+    for families, condition in CONDITIONS:
+        for name in (name for each in families.split() for name in overloads[each]):
+            _add_condition(name, key, condition)
+
+
+def _add_condition(name: str, key: str, condition: Condition) -> None:
+    kernel = torch.library.get_kernel(name, key)
+    parameters = [argument.name for argument in _schema(name).arguments]
+
+    def run(keys: Any, *arguments: Any, **options: Any) -> Any:
+        by_name = dict(zip(parameters, arguments, strict=False)) | options
+        return condition(partial(kernel.call_boxed, keys), **by_name)
+
+    native.give_kernel(name, key, run)

@@ -6,14 +6,13 @@ from itertools import groupby
 
 from placement._core.device import Backend, private_use_name
 from placement.vendors.apple import Apple
-from placement.vendors.cuda import Cuda
 from placement.vendors.generic import Ascend, Cambricon, Gaudi, Generic
 from placement.vendors.intel import Intel
 from placement.vendors.metax import Metax
 from placement.vendors.musa import Musa
 from placement.vendors.neuron import Neuron, NeuronOnXla
 from placement.vendors.rocm import Rocm
-from placement.vendors.simulated import Simulated
+from placement.vendors.simulated import Simulated, cuda_backend
 from placement.vendors.tpu import Tpu, TpuOnXla
 from placement.vendors.xla import Xla
 
@@ -25,5 +24,5 @@ def built_in_stacks() -> list[Stack]:
     backends += [Ascend(), Cambricon(), Gaudi()]
     if private_use_name() not in ("privateuseone", *(backend.name for backend in backends)):
         backends.append(Generic(private_use_name()))
-    backends += [Metax(), Rocm(), Cuda(), Intel(), Apple(), Xla()]
+    backends += [Metax(), Rocm(), cuda_backend(), Intel(), Apple(), Xla()]
     return [list(forms) for _, forms in groupby(backends, lambda backend: id(backend.clues))]

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from placement import PlacementError, to_device
+from placement._simulator import build
 from placement.testing import simulate
 from tests.support import (
     environment,
@@ -118,7 +119,11 @@ def test_a_bad_name_and_a_missing_compiler_are_explained(tmp_path):
 @pytest.mark.slow
 def test_two_processes_that_start_at_once_compile_once(tmp_path):
     compiler = tmp_path / "compiler"
-    compiler.write_text(f'#!/bin/sh\necho >> {tmp_path}/builds\nexec c++ "$@"\n')
+    compiler.write_text(f"""#!/bin/sh
+        case "$*" in *-shared*) echo >> {tmp_path}/builds; sleep 3;; esac
+        while [ "$1" != -o ]; do shift; done
+        cp {build.compiled_library()} "$2"
+    """)
     compiler.chmod(0o755)
     variables = environment(
         XDG_CACHE_HOME=str(tmp_path), CXX=str(compiler), PLACEMENT_BACKEND="sim"
@@ -316,8 +321,22 @@ def test_dtypes_that_only_cuda_has(sim):
     assert torch.tensor([0, 1, 1], device=sim[0]).histc(2).tolist() == [1, 2]
     cube = torch.ones(1, 2, 2, 2, device=sim[0], dtype=torch.float16)
     assert nn.functional.avg_pool3d(cube, 2).dtype == torch.float16
+    assert torch.mm(cube[0, 0], cube[0, 0], out_dtype=torch.float32).tolist() == [[2, 2], [2, 2]]
     with pytest.raises(NotImplementedError, match="simulator has only the CPU's kernels"):
-        torch.mm(cube[0, 0], cube[0, 0], out_dtype=torch.float32)
+        cube.bool().abs()
+
+
+def test_emptying_a_view_leaves_its_base_alone(sim):
+    x = numbers().to(sim[0])
+    x[:].set_()
+    assert x.tolist() == [1, 2, 3]
+
+
+def test_a_freed_storage_is_an_error_and_no_crash(sim):
+    x = numbers().to(sim[0])
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage has been freed"):
+        x + 1
 
 
 def test_a_transformer_layer_evaluates_under_autocast(sim):

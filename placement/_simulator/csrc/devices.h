@@ -1,24 +1,28 @@
-// The simulated machine: how many devices it has, which is current, and what has been counted.
+// The simulated machine: what its devices are called, how many it has, and which is current.
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/DispatchKey.h>
 
+#include <array>
 #include <atomic>
 #include <mutex>
 
+// Python reads it in place, since torch.cuda asks at nearly every call.
+extern "C" inline bool placement_is_in_bad_fork = false;
+
 namespace sim {
 
-constexpr auto kDeviceType = c10::DeviceType::PrivateUse1;
+// Set once, as the simulator is registered: torch's slot for outside backends, or CUDA's own.
+inline auto device_type = c10::DeviceType::PrivateUse1;
+inline auto dispatch_key = c10::DispatchKey::PrivateUse1;
+inline bool is_cuda() { return device_type == c10::kCUDA; }
+
 constexpr int kMaxDevices = 16;
 
 inline std::atomic<bool> is_on{false};  // while it is off, tensors that are left over still work
 inline std::atomic<int> device_count{0};
 inline thread_local c10::DeviceIndex current_index = 0;
-
-struct Counts {
-  std::atomic<int64_t> up{0}, down{0}, across{0}, waits{0};
-};
-inline Counts counts;
 
 // Shared state is leaked on purpose: tensors outlive static destructors.
 template <class T>
@@ -30,16 +34,26 @@ T& leaked() {
 inline auto& state_mutex = leaked<std::recursive_mutex>();
 using Lock = std::lock_guard<std::recursive_mutex>;
 
+// Once a GPU's runtime has started, it cannot be used in a forked child.
+inline std::atomic<bool> has_started{false};
+
+inline void start_or_refuse_fork() {
+  TORCH_CHECK(!placement_is_in_bad_fork, "Cannot re-initialize ",
+              c10::DeviceTypeName(device_type), " in forked subprocess, on the simulator as on a ",
+              "GPU. To use it with multiprocessing, you must use the 'spawn' start method");
+  has_started.store(true, std::memory_order_relaxed);
+}
+
 // torch writes "the current device" as -1.
 inline c10::DeviceIndex checked_index(c10::DeviceIndex index) {
   index = index < 0 ? current_index : index;
-  TORCH_CHECK(index < device_count, "invalid device ordinal ", int(index), ": the simulator has ",
-              device_count.load(), " devices");
+  TORCH_CHECK(index < device_count, is_cuda() ? "CUDA error: " : "", "invalid device ordinal ",
+              int(index), ": the simulator has ", device_count.load(), " devices");
   return index;
 }
 
 inline c10::Device checked_device(c10::DeviceIndex index) {
-  return {kDeviceType, checked_index(index)};
+  return {device_type, checked_index(index)};
 }
 
 }  // namespace sim

@@ -1,17 +1,28 @@
-// Each device's own random numbers. For one seed they are the CPU's.
+// Each device's own random numbers.
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+
+#include <cstring>
+#include <random>
 
 #include "devices.h"
 
 namespace sim {
 
-struct Generator final : c10::GeneratorImpl {
-  Generator(c10::Device device, at::Generator on_cpu)
-      : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
-        on_cpu(std::move(on_cpu)) {}
+struct Generator : c10::GeneratorImpl {
+  explicit Generator(c10::Device device) : GeneratorImpl(device, c10::DispatchKeySet(dispatch_key)) {}
 
+  // What one call of a CPU kernel draws from.
+  virtual at::Generator for_one_call() = 0;
+};
+
+// For one seed its numbers are the CPU's, and so is the form of its state.
+struct LikeTheCpus final : Generator {
+  LikeTheCpus(c10::Device device, at::Generator on_cpu) : Generator(device), on_cpu(std::move(on_cpu)) {}
+
+  at::Generator for_one_call() override { return on_cpu; }
   void set_current_seed(uint64_t seed) override { on_cpu.set_current_seed(seed); }
   uint64_t current_seed() const override { return on_cpu.current_seed(); }
   uint64_t seed() override { return on_cpu.seed(); }
@@ -23,23 +34,74 @@ struct Generator final : c10::GeneratorImpl {
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     return on_cpu.unsafeGetGeneratorImpl()->get_state();
   }
-  GeneratorImpl* clone_impl() const override { return new Generator(device(), on_cpu.clone()); }
+  GeneratorImpl* clone_impl() const override { return new LikeTheCpus(device(), on_cpu.clone()); }
 
   at::Generator on_cpu;
 };
 
+// Its state is CUDA's: a seed and an offset, which DTensor edits. Its numbers are nobody else's.
+struct LikeCudas final : Generator {
+  using State = std::array<uint64_t, 2>;
+  LikeCudas(c10::Device device, State state) : Generator(device), state(state) {}
+
+  at::Generator for_one_call() override {
+    std::unique_lock lock(mutex_);
+    auto [seed, offset] = state;
+    state[1] += 4;
+    lock.unlock();
+    // The whole engine is filled, since a seed gives it only 32 bits and draws would repeat.
+    at::mt19937 engine;
+    auto words = engine.data();
+    std::seed_seq{seed, seed >> 32, offset, offset >> 32}.generate(words.state_.begin(), words.state_.end());
+    engine.set_data(words);
+    auto on_cpu = at::detail::createCPUGenerator();
+    on_cpu.get<at::CPUGeneratorImpl>()->set_engine(engine);
+    return on_cpu;
+  }
+  void set_current_seed(uint64_t seed) override { state = {seed, 0}; }
+  uint64_t current_seed() const override { return state[0]; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom(/*is_cuda=*/true));
+    return current_seed();
+  }
+  void set_offset(uint64_t offset) override {
+    TORCH_CHECK(offset % 4 == 0, "offset must be a multiple of 4");
+    state[1] = offset;
+  }
+  uint64_t get_offset() const override { return state[1]; }
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    State given{};  // an old state is the seed alone
+    TORCH_CHECK(bytes.numel() == sizeof given || bytes.numel() == sizeof given[0], "RNG state is wrong size");
+    std::memcpy(&given, bytes.data(), bytes.numel());
+    set_offset(given[1]);
+    state = given;
+  }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    auto bytes = at::detail::empty_cpu({int64_t(sizeof state)}, at::kByte);
+    std::memcpy(bytes.data_ptr(), &state, sizeof state);
+    return bytes.getIntrusivePtr();
+  }
+  GeneratorImpl* clone_impl() const override { return new LikeCudas(device(), state); }
+
+  State state;
+};
+
 inline at::Generator new_generator(c10::DeviceIndex index, uint64_t seed) {
-  return at::make_generator<Generator>(checked_device(index), at::detail::createCPUGenerator(seed));
+  auto device = checked_device(index);
+  if (is_cuda()) return at::make_generator<LikeCudas>(device, LikeCudas::State{seed, 0});
+  return at::make_generator<LikeTheCpus>(device, at::detail::createCPUGenerator(seed));
 }
 
 inline auto& generators = leaked<std::array<at::Generator, kMaxDevices>>();
 
-// As on CUDA, a seed that was set before the device's first use counts.
+// A seed that was set before the device's first use counts. torch.cuda sees to that itself.
 inline const at::Generator& default_generator(c10::DeviceIndex index) {
   Lock lock(state_mutex);
   auto& generator = generators[checked_index(index)];
   if (!generator.defined()) {
     generator = new_generator(index, at::detail::getDefaultCPUGenerator().current_seed());
+    if (is_cuda()) generator.seed();
   }
   return generator;
 }

@@ -5,11 +5,10 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
-#include <cstring>
 #include <map>
 #include <memory>
 
-#include "devices.h"
+#include "activity.h"
 
 namespace sim {
 
@@ -23,12 +22,17 @@ struct Block {
 };
 
 struct Usage {
-  int64_t now = 0, peak = 0;
+  c10::CachingAllocator::Stat bytes, blocks;
+  int64_t failures = 0;
+  double fraction = 1;  // of the capacity, that this process may use
 };
 
 inline auto& blocks = leaked<std::map<const char*, Block>>();
 inline Usage usage[kMaxDevices];
 inline int64_t capacity = 0;  // of each device
+
+// CUDA's allocator hands out multiples of 512 bytes.
+inline int64_t counted_size(size_t size) { return is_cuda() ? (size + 511) / 512 * 512 : size; }
 
 inline const Block* block_holding(const void* pointer) {
   Lock lock(state_mutex);
@@ -45,55 +49,90 @@ inline bool is_pinned(const void* pointer) {
   return block && block->device.is_cpu();
 }
 
+inline c10::Device device_holding(const void* pointer) {
+  Lock lock(state_mutex);
+  auto block = block_holding(pointer);
+  return block ? block->device : checked_device(-1);
+}
+
 inline void release_block(void* pointer) {
   Lock lock(state_mutex);
   auto entry = blocks.extract(static_cast<const char*>(pointer));
   const Block& block = entry.mapped();
-  if (!block.device.is_cpu()) usage[block.device.index()].now -= block.size;
+  if (block.device.is_cpu()) return;
+  usage[block.device.index()].bytes.decrease(counted_size(block.size));
+  usage[block.device.index()].blocks.decrease(1);
+}
+
+inline void check_room(size_t size, c10::Device device) {
+  Usage& used = usage[device.index()];
+  int64_t allowed = capacity * static_cast<long double>(used.fraction);
+  if (counted_size(size) <= allowed - used.bytes.current) return;
+  ++used.failures;
+  // Libraries that retry with a smaller batch look for CUDA's own first words.
+  TORCH_CHECK_WITH(OutOfMemoryError, false, is_cuda() ? "CUDA out of memory. Simulated " : "",
+                   device, " is out of memory. Tried to allocate ", size, " bytes with ",
+                   used.bytes.current, " of ", allowed, " in use.");
+}
+
+// `make` gives the bytes, and is called only if the device has room for them.
+template <class Make>
+at::DataPtr new_block(size_t size, c10::Device device, Make make) {
+  if (size == 0) return {nullptr, device};
+  start_or_refuse_fork();
+  Lock lock(state_mutex);
+  if (!device.is_cpu()) check_room(size, device);
+  Bytes bytes = make();
+  void* address = bytes.get();
+  blocks.emplace(static_cast<const char*>(address), Block{std::move(bytes), size, device});
+  if (!device.is_cpu()) {
+    Usage& used = usage[device.index()];
+    used.bytes.increase(counted_size(size));
+    used.blocks.increase(1);
+    note_memory(device.index(), used.bytes.current);
+  }
+  return {address, address, release_block, device};
 }
 
 inline at::DataPtr allocate_block(size_t size, c10::Device device) {
-  if (size == 0) return {nullptr, device};
-  Bytes bytes(c10::alloc_cpu(size), c10::free_cpu);
-  std::memset(bytes.get(), 0xFF, size);  // floats that nobody wrote read as NaN
-  Lock lock(state_mutex);
-  blocks.emplace(static_cast<const char*>(bytes.get()), Block{bytes, size, device});
-  return {bytes.get(), bytes.get(), release_block, device};
+  auto block = new_block(size, device, [&] { return Bytes(c10::alloc_cpu(size), c10::free_cpu); });
+  if (size) std::memset(block.get(), 0xFF, size);  // floats that nobody wrote read as NaN
+  return block;
 }
 
 struct DeviceAllocator final : c10::DeviceAllocator {
-  at::DataPtr allocate(size_t size) override {
-    Lock lock(state_mutex);
-    auto device = checked_device(-1);
-    Usage& used = usage[device.index()];
-    TORCH_CHECK_WITH(OutOfMemoryError, size == 0 || used.now + int64_t(size) <= capacity, device,
-                     " is out of memory. Tried to allocate ", size, " bytes with ", used.now,
-                     " of ", capacity, " in use.");
-    auto pointer = allocate_block(size, device);
-    used.now += size;
-    used.peak = std::max(used.peak, used.now);
-    return pointer;
-  }
+  at::DataPtr allocate(size_t size) override { return allocate_block(size, checked_device(-1)); }
 
+  // It caches nothing, so what is reserved is what is in use.
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     Lock lock(state_mutex);
     const Usage& used = usage[checked_index(index)];
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocated_bytes[0].current = stats.reserved_bytes[0].current = used.now;
-    stats.allocated_bytes[0].peak = stats.reserved_bytes[0].peak = used.peak;
+    stats.allocated_bytes[0] = stats.reserved_bytes[0] = used.bytes;
+    stats.active_bytes[0] = stats.requested_bytes[0] = used.bytes;
+    stats.allocation[0] = stats.active[0] = stats.segment[0] = used.blocks;
+    stats.num_ooms = used.failures;
     return stats;
   }
 
   void resetPeakStats(c10::DeviceIndex index) override {
     Lock lock(state_mutex);
+    usage[checked_index(index)].bytes.reset_peak();
+    usage[checked_index(index)].blocks.reset_peak();
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    Lock lock(state_mutex);
     Usage& used = usage[checked_index(index)];
-    used.peak = used.now;
+    used.bytes.reset_accumulated();
+    used.blocks.reset_accumulated();
+    used.failures = 0;
   }
 
   // Not marked `override`: torch 2.9 has no such method.
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) {
     Lock lock(state_mutex);
-    return {std::max<int64_t>(capacity - usage[checked_index(index)].now, 0), capacity};
+    return {std::max<int64_t>(capacity - usage[checked_index(index)].bytes.current, 0), capacity};
   }
 
   void copy_data(void* to, const void* from, size_t size) const override {
@@ -102,22 +141,28 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
   void recordStream(const at::DataPtr&, c10::Stream) override {}
-  void resetAccumulatedStats(c10::DeviceIndex) override {}
 };
 
 struct PinnedAllocator final : at::HostAllocator {
   // Wherever CUDA has a card, `pin_memory=True` asks CUDA's allocator and no other, which starts a
   // context there. So we take its place. What it has handed out already stays in its care.
   void take_over_from_cuda() {
-    if ((replaced = at::getHostAllocator(c10::kCUDA))) at::setHostAllocator(c10::kCUDA, this, 1);
+    replaced = is_cuda() ? nullptr : at::getHostAllocator(c10::kCUDA);
+    if (replaced || is_cuda()) at::setHostAllocator(c10::kCUDA, this, 1);
   }
   bool record_event(void* pointer, void* context, c10::Stream stream) override {
-    return !is_pinned(pointer) && replaced->record_event(pointer, context, stream);
+    return replaced && !is_pinned(pointer) && replaced->record_event(pointer, context, stream);
   }
-  void empty_cache() override { replaced->empty_cache(); }
-  at::HostStats get_stats() override { return replaced->get_stats(); }
-  void reset_accumulated_stats() override { replaced->reset_accumulated_stats(); }
-  void reset_peak_stats() override { replaced->reset_peak_stats(); }
+  void empty_cache() override {
+    if (replaced) replaced->empty_cache();
+  }
+  at::HostStats get_stats() override { return replaced ? replaced->get_stats() : at::HostStats(); }
+  void reset_accumulated_stats() override {
+    if (replaced) replaced->reset_accumulated_stats();
+  }
+  void reset_peak_stats() override {
+    if (replaced) replaced->reset_peak_stats();
+  }
 
   at::HostAllocator* replaced = nullptr;
 

@@ -1,131 +1,114 @@
-// Registers the simulator in torch's PrivateUse1 slot. It is one translation unit, because
-// nearly all of the build's time goes into reading torch's headers.
-#include <ATen/detail/PrivateUse1HooksInterface.h>
+// What Python can ask of the simulator. Loading it changes nothing else in torch.
+// Its parts are headers, because most of the build's time goes into reading torch's.
 #include <pthread.h>
 
-#include "autocast.h"
+#include "backends.h"
 
 namespace sim {
 
-struct Hooks final : at::PrivateUse1HooksInterface {
-  bool isBuilt() const override { return true; }
-  bool isAvailable() const override { return is_on; }
-  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
-  c10::DeviceIndex deviceCount() const override { return device_count; }
-  c10::DeviceIndex getCurrentDevice() const override { return current_index; }
-  bool isPinnedPtr(const void* pointer) const override { return is_pinned(pointer); }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
-    return default_generator(index);
-  }
-  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
-    return new_generator(index, c10::default_rng_seed_val);
-  }
-  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
-    resize_storage(storage, size);
-  }
-};
-
-void configure(int64_t count, int64_t bytes_each, bool keep) {
+// `cards` has the machine's own number for each device.
+void configure(std::vector<int64_t> cards, int64_t bytes_each, bool keep) {
   Lock lock(state_mutex);
   if (!is_on.exchange(true)) {
-    for (Usage& used : usage) used.peak = used.now;
+    for (Usage& used : usage) used.bytes.reset_peak();
   }
-  device_count = count;
+  std::ranges::copy(cards, card_of);
+  device_count = cards.size();
   capacity = bytes_each;
   keep_parameters = keep;
-  if (current_index >= count) current_index = 0;
-  at::globalContext().lazyInitDevice(kDeviceType);  // until then, torch takes nothing for pinned
+  if (current_index >= device_count) current_index = 0;
+  at::globalContext().lazyInitDevice(device_type);  // until then, torch takes nothing for pinned
 }
 
 // The next test starts as a new process would.
 void turn_off() {
   Lock lock(state_mutex);
-  is_on = false;
+  is_on = has_started = false;
   generators = {};
   std::fill_n(current_stream_ids, kMaxDevices, 0);
   for (auto& [_, queue] : queues) queue.drain();
 }
 
-std::tuple<int64_t, int64_t> memory(int64_t index) {
-  return device_allocator.getMemoryInfo(index);
+void run_queued(int64_t index) {
+  start_or_refuse_fork();
+  current_queue(checked_device(index)).drain();
 }
 
-std::vector<int64_t> transfer_counts() {
-  return {counts.up, counts.down, counts.across, counts.waits};
+// For gloo, which then reads and writes the device's own bytes.
+Tensor on_host(const Tensor& tensor) {
+  run_queued(tensor.device().index());
+  return host_alias(tensor);
 }
 
-C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+// From now on the tensor's storage is this file, which other processes can map too.
+void move_into_file(const Tensor& tensor, std::string path, bool keeps_its_bytes) {
+  run_queued(tensor.device().index());
+  const c10::Storage& storage = tensor.storage();
+  size_t size = storage.nbytes();
+  Bytes mapped(map_file(path, size), [size](void* bytes) { munmap(bytes, size); });
+  if (keeps_its_bytes) std::memcpy(mapped.get(), storage.data(), size);
+  storage.set_data_ptr_noswap({nullptr, storage.device()});
+  storage.set_data_ptr_noswap(new_block(size, storage.device(), [&] { return mapped; }));
+}
 
-TORCH_LIBRARY(placement_sim, m) {
-  c10::SetAllocator(kDeviceType, &device_allocator);
-  at::RegisterPrivateUse1HooksInterface(new Hooks);
-  pinned_allocator.take_over_from_cuda();
-  // A forked child must not inherit the lock from a thread that it doesn't have.
-  pthread_atfork([] { state_mutex.lock(); }, [] { state_mutex.unlock(); },
-                 [] { new (&state_mutex) std::recursive_mutex; });
+// Extensions bring operators as they load.
+struct NewOperators final : c10::OpRegistrationListener {
+  void onOperatorRegistered(const c10::OperatorHandle& op) override {
+    Lock lock(state_mutex);
+    names.push_back(c10::toString(op.operator_name()));
+  }
+  void onOperatorDeregistered(const c10::OperatorHandle&) override {}
+
+  std::vector<std::string> names;
+};
+
+// Those that have been defined since the last call; at the first, all.
+std::vector<std::string> new_operators() {
+  static auto* listener = [] {
+    auto* made = new NewOperators;
+    new auto(c10::Dispatcher::singleton().addRegistrationListener(std::unique_ptr<NewOperators>(made)));
+    return made;
+  }();
+  Lock lock(state_mutex);
+  return std::exchange(listener->names, {});
+}
+
+void after_fork() {
+  new (&state_mutex) std::recursive_mutex;  // the thread that held it may not be in this process
+  placement_is_in_bad_fork |= has_started;
+}
+
+TORCH_LIBRARY_FRAGMENT(placement_sim, m) {
+  pthread_atfork([] { state_mutex.lock(); }, [] { state_mutex.unlock(); }, after_fork);
+
+  m.def("be_an_outside_backend", be_an_outside_backend);
+  m.def("be_cuda", be_cuda);
+  m.def("register_basics", register_basics);
+  m.def("borrow(str name, str key, int[] from_cpu, ScalarType[] missing_dtypes, "
+        "bool needs_one_dtype, bool waits, bool fetches, str nondeterministic) -> ()", borrow);
+  m.def("assign", assign);
+  m.def("new_operators", new_operators);
+
   m.def("configure", configure);
   m.def("turn_off", turn_off);
-  m.def("run_queued", [](int64_t index) { current_queue(checked_device(index)).drain(); });
-  m.def("memory", memory);
-  m.def("transfer_counts", transfer_counts);
+  m.def("start", start_or_refuse_fork);
+  m.def("run_queued", run_queued);
   m.def("generator", [](int64_t index) { return default_generator(index); });
+
+  m.def("memory", [](int64_t index) { return std::tuple<int64_t, int64_t>(device_allocator.getMemoryInfo(index)); });
+  m.def("limit_memory", [](int64_t index, double fraction) { usage[checked_index(index)].fraction = fraction; });
+  m.def("resize_storage", [](const Tensor& tensor, int64_t size) { resize_storage(tensor.storage(), size); });
+  m.def("move_into_file", move_into_file);
+  m.def("on_host", on_host);
+
+  m.def("transfer_counts", [] { return std::vector<int64_t>(counts, std::end(counts)); });
+  m.def("note_wait", [] { note_wait(); });
+  m.def("set_sync_debug_mode", [](int64_t mode) { sync_debug_mode = mode; });
+  m.def("sync_debug_mode", [] { return sync_debug_mode.load(); });
+  m.def("alert_not_deterministic", [](std::string kernel) { at::Context::alertNotDeterministic(kernel); });
+  m.def("share_peaks", [](std::string path) { job_peaks = static_cast<Peaks*>(map_file(path, sizeof(Peaks))); });
+  m.def("start_observing", [] { is_observed = true; });
+  m.def("observe(int activity, int bytes) -> ()");  // Python gives it a kernel
 }
-
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
-  m.impl("empty.memory_format", empty);
-  m.impl("empty_strided", empty_strided);
-  m.impl("resize_", resize);
-  m.impl("_copy_from", copy_from);
-  m.impl("_local_scalar_dense", read_scalar);
-  m.impl("_has_compatible_shallow_copy_type", can_take_data_of);
-  m.impl("record_stream", [](Tensor&, c10::Stream) {});
-
-  // It draws without taking a generator, and its code suits any device.
-  m.impl("native_dropout", at::native::native_dropout_cpu);
-
-  // These compute nothing, so they must not run a stream's queued copies.
-  m.impl("set_.source_Storage_storage_offset", set_storage);
-  m.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, c10::Storage)>(at::native::set_));
-  m.impl("set_.source_Tensor", at::native::set_tensor_);
-  m.impl("is_set_to", at::native::is_set_to);
-  m.impl("as_strided", at::native::as_strided_tensorimpl);
-  m.impl("view", static_cast<Tensor (*)(const Tensor&, IntArrayRef)>(at::native::view));
-  m.impl("_reshape_alias", at::native::_reshape_alias);
-  m.impl("unfold", at::native::unfold);
-  m.impl("view_as_real", at::native::view_as_real);
-  m.impl("view_as_complex", at::native::view_as_complex);
-
-  // Not left to the fallback, before which torch would try its generic and less exact forms.
-  auto& dispatcher = c10::Dispatcher::singleton();
-  for (const auto& name : dispatcher.getAllOpNames()) {
-    auto op = dispatcher.findSchema(name);
-    if (!op || name.getNamespace() != "aten" || op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) continue;
-    bool is_convolution = name.name == "aten::convolution" || name.name == "aten::_convolution" ||
-                          name.name == "aten::convolution_backward";
-    if (op->hasKernelForDispatchKey(c10::DispatchKey::CPU) || (is_convolution && name.overload_name.empty())) {
-      m.impl(c10::toString(name).c_str(),
-             has_more_dtypes_on_cuda(name) ? boxed<&compute_widened>() : boxed<&compute_on_cpu>());
-    }
-  }
-}
-
-// Or resolving a conjugate or negative view would copy, and that copy would resolve it, without end.
-TORCH_LIBRARY_IMPL(aten, Conjugate, m) { m.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
-TORCH_LIBRARY_IMPL(aten, Negative, m) { m.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
-
-// torch 2.9 asks this question under the autograd key.
-TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) {
-  m.impl("_has_compatible_shallow_copy_type", can_take_data_of);
-}
-
-TORCH_LIBRARY_IMPL(_, PrivateUse1, m) { m.fallback(boxed<&compute_on_cpu>()); }
-TORCH_LIBRARY_IMPL(_, NestedTensorPrivateUse1, m) { m.fallback(boxed<&compute_on_cpu>()); }
-TORCH_LIBRARY_IMPL(_, SparsePrivateUse1, m) { m.fallback(boxed<&refuse_sparse>()); }
-TORCH_LIBRARY_IMPL(_, SparseCsrPrivateUse1, m) { m.fallback(boxed<&refuse_sparse>()); }
-TORCH_LIBRARY_IMPL(_, QuantizedPrivateUse1, m) { m.fallback(boxed<&refuse_quantized>()); }
-
-TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m) { register_autocast(m); }
-TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) { m.fallback(torch::CppFunction::makeFallthrough()); }
 
 }  // namespace sim

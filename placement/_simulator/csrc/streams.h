@@ -9,7 +9,7 @@
 #include <functional>
 #include <map>
 
-#include "devices.h"
+#include "activity.h"
 
 namespace sim {
 
@@ -36,7 +36,10 @@ class Queue {
     }
   }
 
-  void drain() { run_until(end()); }
+  void drain() {
+    Lock lock(state_mutex);
+    if (!pending_.empty()) run_until(end());
+  }
 
   // Each poll makes a little progress, so that a polling loop ends.
   bool poll(int64_t position) {
@@ -78,9 +81,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   using DeviceIndex = c10::DeviceIndex;
   using Stream = c10::Stream;
 
-  c10::DeviceType type() const override { return kDeviceType; }
+  c10::DeviceType type() const override { return device_type; }
   DeviceIndex deviceCount() const noexcept override { return device_count; }
-  Device getDevice() const override { return {kDeviceType, current_index}; }
+  Device getDevice() const override { return {device_type, current_index}; }
   void setDevice(Device device) const override { current_index = checked_index(device.index()); }
   void uncheckedSetDevice(Device device) const noexcept override {
     if (device.has_index()) current_index = device.index();
@@ -91,7 +94,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   void synchronizeDevice(DeviceIndex index) const override {
-    ++counts.waits;
+    start_or_refuse_fork();
+    note_wait(/*is_for_a_stream=*/false);
     Lock lock(state_mutex);
     for (auto& [key, queue] : queues) {
       if (key.first == checked_index(index)) queue.drain();
@@ -119,7 +123,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return queue.poll(queue.end());
   }
   void synchronizeStream(const Stream& stream) const override {
-    ++counts.waits;
+    start_or_refuse_fork();
+    note_wait();
     queue_of(stream).drain();
   }
 
@@ -139,7 +144,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return !awaited || awaited->queue->poll(awaited->position);
   }
   void synchronizeEvent(void* event) const override {
-    ++counts.waits;
+    note_wait(/*is_for_a_stream=*/false);
     if (auto awaited = static_cast<Event*>(event)) awaited->queue->run_until(awaited->position);
   }
   double elapsedTime(void* start, void* end, DeviceIndex) const override {

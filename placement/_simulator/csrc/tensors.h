@@ -12,22 +12,20 @@ using at::IntArrayRef;
 using at::Tensor;
 using std::optional;
 
-constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
-
 inline Tensor empty(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>,
                     optional<at::Device> device, optional<bool> /*pinned*/,
                     optional<at::MemoryFormat> format) {
-  c10::DeviceGuard guard(device.value_or(kDeviceType));
-  return at::detail::empty_generic(size, &device_allocator, kKeys, c10::dtype_or_default(dtype),
-                                   format);
+  c10::DeviceGuard guard(device.value_or(device_type));
+  return at::detail::empty_generic(size, &device_allocator, c10::DispatchKeySet(dispatch_key),
+                                   c10::dtype_or_default(dtype), format);
 }
 
 inline Tensor empty_strided(IntArrayRef size, IntArrayRef stride, optional<at::ScalarType> dtype,
                             optional<at::Layout>, optional<at::Device> device,
                             optional<bool> /*pinned*/) {
-  c10::DeviceGuard guard(device.value_or(kDeviceType));
-  return at::detail::empty_strided_generic(size, stride, &device_allocator, kKeys,
-                                           c10::dtype_or_default(dtype));
+  c10::DeviceGuard guard(device.value_or(device_type));
+  return at::detail::empty_strided_generic(size, stride, &device_allocator,
+                                           c10::DispatchKeySet(dispatch_key), c10::dtype_or_default(dtype));
 }
 
 inline void resize_storage(const c10::Storage& storage, size_t size) {
@@ -67,6 +65,11 @@ inline Tensor& set_storage(Tensor& tensor, c10::Storage storage, int64_t offset,
   stride.empty() ? impl->set_sizes_contiguous(size) : impl->set_sizes_and_strides(size, stride);
   grow_storage_to_fit(tensor);
   return tensor;
+}
+
+inline Tensor& set_empty(Tensor& tensor) {
+  c10::DeviceGuard guard(tensor.device());
+  return set_storage(tensor, c10::Storage({}, 0, &device_allocator, /*resizable=*/true), 0, {0}, {});
 }
 
 // `Module.to` keeps a Parameter object where this says yes (CUDA), and replaces it otherwise (XLA).

@@ -1,11 +1,11 @@
 // Autocast, by the lists that torch keeps for CUDA. Boxed, since templates would be slow to build.
-#pragma once
-
 #include <ATen/autocast_mode.h>
 
-#include "compute.h"
+#include "boxed.h"
 
 namespace sim {
+
+constexpr auto kDeviceType = c10::DeviceType::PrivateUse1;  // as CUDA, torch has its own
 
 enum class Policy { kLower, kFloat, kFloatResult, kWidest };
 
@@ -16,7 +16,7 @@ void autocast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   auto is_eligible = [](const Tensor& tensor) { return at::autocast::is_eligible(tensor, kDeviceType); };
   auto dtype = policy == Policy::kFloat ? at::kFloat : at::autocast::get_autocast_dtype(kDeviceType);
   for (auto value = values; policy == Policy::kWidest && value != stack->end(); ++value) {
-    mapped(*value, [&](const Tensor& tensor) {
+    replace_tensors(*value, [&](const Tensor& tensor) {
       dtype = at::autocast::prioritize(dtype, tensor, kDeviceType);
       return tensor;
     });
@@ -26,19 +26,21 @@ void autocast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (asked_for.isNone() && is_eligible(values->toTensor())) asked_for = at::kFloat;
   }
   for (auto value = values; policy != Policy::kFloatResult && value != stack->end(); ++value) {
-    *value = mapped(*value, [&](const Tensor& tensor) {
+    replace_tensors(*value, [&](const Tensor& tensor) {
       return at::autocast::cached_cast(dtype, tensor, kDeviceType);
     });
   }
   op.callBoxed(stack);
 }
 
-inline void refuse_to_autocast(const c10::OperatorHandle&, torch::jit::Stack*) {
+void refuse_to_autocast(const c10::OperatorHandle&, torch::jit::Stack*) {
   TORCH_CHECK(false, "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to "
                      "autocast, on the simulator as on CUDA. Use their forms that take logits.");
 }
 
-inline void register_autocast(torch::Library& m) {
+void register_autocast() {
+  lasting_library("_", c10::DispatchKey::AutocastPrivateUse1).fallback(torch::CppFunction::makeFallthrough());
+  auto& m = lasting_library("aten", c10::DispatchKey::AutocastPrivateUse1);
 #define SIM_CAST(policy, name) m.impl(name, boxed<&autocast<policy>>());
 #define SIM_NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__)
 #define SIM_LOWER(...) SIM_CAST(Policy::kLower, SIM_NAME(__VA_ARGS__))

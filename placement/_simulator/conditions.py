@@ -1,0 +1,131 @@
+"""Where CUDA's kernels differ from the CPU's only for some arguments.
+
+Each function stands before the borrowed kernel of a family of operators, and is given that kernel
+and the call's arguments by name. Python is slow, so no common operator belongs here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from placement._simulator import native
+from placement._simulator.rules import HALVES, INTEGERS
+
+Kernel = Callable[..., Any]
+Condition = Callable[..., Any]
+
+
+def _nondeterministic(kernel_name: str, applies: Callable[..., object]) -> Condition:
+    def check(kernel: Kernel, /, **given: Any) -> Any:
+        if torch.are_deterministic_algorithms_enabled() and applies(**given):
+            native.call("alert_not_deterministic", kernel_name)
+        return kernel(**given)
+
+    return check
+
+
+def _waits(applies: Callable[..., object]) -> Condition:
+    def check(kernel: Kernel, /, **given: Any) -> Any:
+        if applies(**given):
+            native.call("note_wait")
+        return kernel(**given)
+
+    return check
+
+
+def _widened(*dtypes: torch.dtype) -> Condition:
+    """For dtypes that only CUDA's kernel has: compute in a wider one, and narrow the result."""
+
+    def compute(kernel: Kernel, /, **given: Any) -> Any:
+        narrow = next(value for value in given.values() if isinstance(value, Tensor)).dtype
+        if narrow not in dtypes:
+            return kernel(**given)
+        wider = {narrow: torch.float64}
+        if narrow in (torch.float16, torch.complex32):  # an FFT turns one into the other
+            wider = {torch.float16: torch.float64, torch.complex32: torch.complex128}
+        narrower = {wide: each for each, wide in wider.items()}
+        result = _cast(kernel(**_cast(given, wider)), narrower)
+        out = given.get("out", given.get("grad_input"))
+        return result if out is None else out.resize_(result.shape).copy_(result)
+
+    return compute
+
+
+def _cast(thing: Any, dtypes: dict[torch.dtype, torch.dtype]) -> Any:
+    return tree_map_only(Tensor, lambda each: each.to(dtypes.get(each.dtype, each.dtype)), thing)
+
+
+def _fft(kernel: Kernel, /, **given: Any) -> Any:
+    sizes = [given["self"].size(dim) for dim in given["dim"]]
+    sizes[-1:] = [given["last_dim_size"]] if "last_dim_size" in given else sizes[-1:]
+    if given["self"].dtype in (torch.float16, torch.complex32) and any(n & n - 1 for n in sizes):
+        raise RuntimeError(
+            "cuFFT only supports dimensions whose sizes are powers of two when computing in half "
+            f"precision, on the simulator as on CUDA, but got a signal size of {sizes}"
+        )
+    return kernel(**given)
+
+
+def _lstsq(kernel: Kernel, /, **given: Any) -> Any:
+    if (given.get("driver") or "gels").lower() != "gels":
+        raise RuntimeError(
+            "torch.linalg.lstsq: `driver` other than `gels` is not supported on CUDA"
+        )
+    return kernel(**given | {"driver": "gels"})
+
+
+_NO_REDUCTION, _MAX_MODE = 0, 2
+
+CONDITIONS: list[tuple[str, Condition]] = [
+    ("histc", _widened(*INTEGERS)),
+    (
+        """
+        avg_pool3d avg_pool3d_backward multi_margin_loss multi_margin_loss_backward
+        multilabel_margin_loss_forward multilabel_margin_loss_backward
+        _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward
+        _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward
+        """,
+        _widened(*HALVES),
+    ),
+    ("_fft_r2c _fft_c2c _fft_c2r", _widened(torch.float16, torch.complex32)),
+    ("_fft_r2c _fft_c2c _fft_c2r", _fft),
+    ("linalg_lstsq", _lstsq),
+    ("repeat_interleave", _waits(lambda output_size=None, **_: output_size is None)),
+    ("equal", _waits(lambda self, other: self.shape == other.shape and self.numel())),
+    ("histc", _waits(lambda min=0, max=0, **_: min == max)),
+    (
+        "histc",
+        _nondeterministic(
+            "_histc_cuda with floating point input", lambda self, **_: self.is_floating_point()
+        ),
+    ),
+    (
+        "bincount",
+        _nondeterministic("_bincount_cuda", lambda weights=None, **_: weights is not None),
+    ),
+    (
+        "median nanmedian",
+        _nondeterministic("median CUDA with indices output", lambda **given: "dim" in given),
+    ),
+    ("put", _nondeterministic("put_", lambda accumulate=False, **_: accumulate)),
+    (
+        "scatter_reduce",
+        _nondeterministic("scatter_reduce_cuda_prod_", lambda reduce, **_: reduce == "prod"),
+    ),
+    (
+        "nll_loss2d_forward",
+        _nondeterministic(
+            "nll_loss2d_forward_out_cuda_template",
+            lambda reduction, **_: reduction != _NO_REDUCTION,
+        ),
+    ),
+    (
+        "_embedding_bag_backward _embedding_bag_dense_backward",
+        _nondeterministic("embedding_bag_backward_cuda_max", lambda mode, **_: mode == _MAX_MODE),
+    ),
+]

@@ -1,0 +1,129 @@
+// Gives operators their kernels. `operators.py` says which gets which.
+#pragma once
+
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/is_set_to_native.h>
+#include <ATen/ops/native_dropout_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+
+#include "compute.h"
+
+namespace sim {
+
+struct Borrowed : c10::OperatorKernel {
+  explicit Borrowed(Rule rule) : rule(std::move(rule)) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    auto values = stack->end() - op.schema().arguments().size();
+    bool is_the_cpus = rule.fetches && values->toTensor().is_cpu();
+    is_the_cpus ? op.callBoxedForDispatchKey(c10::DispatchKey::CPU, *stack) : Call(op, rule).run(*stack);
+  }
+  Rule rule;
+};
+
+// Only CUDA's softmax gives float results for half inputs, and takes their gradients.
+struct BorrowedSoftmax final : Borrowed {
+  using Borrowed::Borrowed;
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    c10::IValue &last = stack->back(), &first = *(stack->end() - op.schema().arguments().size());
+    optional<at::ScalarType> input_dtype;
+    if (!last.isBool()) {
+      input_dtype = std::exchange(last, first.toTensor().scalar_type()).toScalarType();
+    } else if (std::exchange(last, false).toBool()) {
+      first = first.toTensor().to(at::kFloat);
+    }
+    Call(op, rule).run(*stack);
+    if (input_dtype) stack->back() = stack->back().toTensor().to(*input_dtype);
+  }
+};
+
+inline void borrow_with_no_rule(const c10::OperatorHandle& op, Stack* stack) { Call(op, {}).run(*stack); }
+
+template <c10::DispatchKey key>
+void use_kernel_of(const c10::OperatorHandle& op, Stack* stack) {
+  op.callBoxedForDispatchKey(key, *stack);
+}
+
+inline void refuse_sparse(const c10::OperatorHandle& op, Stack*) { refuse(op, "sparse"); }
+inline void refuse_quantized(const c10::OperatorHandle& op, Stack*) { refuse(op, "quantized"); }
+
+inline void refuse_gpu_only(const c10::OperatorHandle& op, Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "The simulator cannot run ", op.schema().name(),
+                              ", whose only kernel is for a real GPU.");
+}
+
+inline void refuse_cpu_only(const c10::OperatorHandle& op, Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "Could not run '", op.operator_name(), "' with arguments from the '",
+                              c10::DeviceTypeName(device_type), "' backend. Only the CPU has it, ",
+                              "on the simulator as on CUDA.");
+}
+
+// torch warns when a kernel is replaced.
+struct Quietly final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+  c10::WarningUtils::WarningHandlerGuard guard{this};
+};
+
+inline void give_kernel(const std::string& name, const std::string& key, torch::CppFunction kernel) {
+  Quietly quietly;
+  lasting_library(name.substr(0, name.find("::")), c10::parseDispatchKey(key)).impl(name.c_str(), std::move(kernel));
+}
+
+inline void borrow(std::string name, std::string key, std::vector<int64_t> from_cpu,
+                   std::vector<at::ScalarType> missing_dtypes, bool needs_one_dtype, bool waits,
+                   bool fetches, std::string nondeterministic) {
+  using torch::CppFunction;
+  Rule rule{from_cpu, missing_dtypes, needs_one_dtype, waits, fetches, nondeterministic};
+  bool is_softmax = name == "aten::_softmax" || name == "aten::_softmax_backward_data" ||
+                    name == "aten::_log_softmax" || name == "aten::_log_softmax_backward_data";
+  give_kernel(name, key, is_softmax ? CppFunction::makeFromBoxedFunctor(std::make_unique<BorrowedSoftmax>(rule))
+                                    : CppFunction::makeFromBoxedFunctor(std::make_unique<Borrowed>(rule)));
+}
+
+inline void assign(std::string name, std::string key, std::string kernel) {
+  using Key = c10::DispatchKey;
+  static const std::map<std::string, torch::CppFunction (*)()> kernels = {
+      {"CompositeExplicitAutograd", boxed<&use_kernel_of<Key::CompositeExplicitAutograd>>},
+      {"CompositeImplicitAutograd", boxed<&use_kernel_of<Key::CompositeImplicitAutograd>>},
+      {"refuse_sparse", boxed<&refuse_sparse>},
+      {"refuse_quantized", boxed<&refuse_quantized>},
+      {"refuse_gpu_only", boxed<&refuse_gpu_only>},
+      {"refuse_cpu_only", boxed<&refuse_cpu_only>},
+  };
+  give_kernel(name, key, kernels.at(kernel)());
+}
+
+// The kernels that are the simulator's own.
+inline void register_basics() {
+  Quietly quietly;
+  auto& m = lasting_library("aten", dispatch_key);
+  m.impl("empty.memory_format", empty);
+  m.impl("empty_strided", empty_strided);
+  m.impl("resize_", resize);
+  m.impl("_local_scalar_dense", read_scalar);
+  m.impl("record_stream", [](Tensor&, c10::Stream) {});
+  // For CUDA, torch's `copy_` never asks for `_copy_from`.
+  is_cuda() ? m.impl("copy_", copy) : m.impl("_copy_from", copy_from);
+
+  // It draws without taking a generator, and its code suits any device.
+  m.impl("native_dropout", at::native::native_dropout_cpu);
+
+  // These compute nothing, so they must not run a stream's queued copies.
+  m.impl("set_", set_empty);
+  m.impl("set_.source_Storage_storage_offset", set_storage);
+  m.impl("set_.source_Storage", static_cast<Tensor& (*)(Tensor&, c10::Storage)>(at::native::set_));
+  m.impl("set_.source_Tensor", at::native::set_tensor_);
+  m.impl("is_set_to", at::native::is_set_to);
+  m.impl("as_strided", at::native::as_strided_tensorimpl);
+  m.impl("view", static_cast<Tensor (*)(const Tensor&, IntArrayRef)>(at::native::view));
+  m.impl("_reshape_alias", at::native::_reshape_alias);
+  m.impl("unfold", at::native::unfold);
+  m.impl("view_as_real", at::native::view_as_real);
+  m.impl("view_as_complex", at::native::view_as_complex);
+}
+
+}  // namespace sim
