@@ -83,7 +83,10 @@ def test_a_phase_of_a_move_knows_no_later_one(phase):
     ] == []
 
 
-@pytest.mark.parametrize("module", [module for module in FILES if part_of(module) != "vendors"])
+MAY_NAME_A_VENDOR = ("placement.vendors", "placement._simulator.as_cuda")
+
+
+@pytest.mark.parametrize("module", [m for m in FILES if not m.startswith(MAY_NAME_A_VENDOR)])
 def test_only_vendors_know_a_vendor(module):
     for node in ast.walk(ast.parse(FILES[module].read_text())):
         if isinstance(node, ast.Attribute):

@@ -1,0 +1,128 @@
+"""Storages and the old tensor types. For these torch's C++ goes straight to CUDA, or refuses."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import uuid
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import _C, Tensor, UntypedStorage
+
+from placement._simulator import native
+from placement._simulator.as_cuda.patching import replace
+from placement._simulator.settings import state
+
+_KINDS = ["Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"]
+_files: weakref.WeakKeyDictionary[UntypedStorage, str] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    replace(
+        UntypedStorage,
+        __new__=staticmethod(_new),
+        resize_=_resize,
+        _share_cuda_=_share,
+        _new_shared_cuda=staticmethod(_open_shared),
+        _release_ipc_counter_cuda=staticmethod(_release_shared),
+    )
+    if not hasattr(_C, "_cudart"):  # a CPU build
+        _tensor_types()
+
+
+def _over(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _new(cls: type, *content: Any, **options: Any) -> Any:
+    device = options.get("device")
+    if device is None or torch.device(device).type != "cuda":
+        return _C.StorageBase.__new__(cls, *content, **options)
+    (size_or_bytes,) = content or (0,)
+    make: Any = torch.empty if isinstance(size_or_bytes, int) else torch.tensor
+    with _C._DisableTorchDispatch():
+        return make(size_or_bytes, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _resize(storage: UntypedStorage, size: int) -> Any:
+    if storage.device.type != "cuda":
+        return _C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
+    with _C._DisableTorchDispatch():
+        native.call("resize_storage", _over(storage), size)
+    return storage
+
+
+# A storage that is sent to another process moves into a file, which both then map. Each sending
+# makes a link of its own, so the bytes last until they have been received.
+
+
+def _share(storage: UntypedStorage) -> tuple[Any, ...]:
+    index, size = storage.device.index, storage.nbytes()
+    if not size:
+        return index, None, 0, 0, None, 0, None, False
+    if storage not in _files or os.path.getsize(_files[storage]) != size:
+        descriptor, path = tempfile.mkstemp(prefix="placement-", dir=state.folder)
+        os.ftruncate(descriptor, size)
+        os.close(descriptor)
+        native.call("move_into_file", _over(storage), path, True)
+        _keep_file(storage, path)
+    native.call("run_queued", index)
+    link = os.path.join(os.path.dirname(_files[storage]), f"placement-{uuid.uuid4().hex}")
+    os.link(_files[storage], link)
+    return index, link, size, 0, link, 0, None, False
+
+
+def _open_shared(index: int, link: str, size: int, *_: object) -> UntypedStorage:
+    storage = UntypedStorage(size, device=torch.device("cuda", index))
+    native.call("move_into_file", _over(storage), link, False)
+    _keep_file(storage, link)
+    return storage
+
+
+def _keep_file(storage: UntypedStorage, path: str) -> None:
+    _files[storage] = path
+    weakref.finalize(storage, _release_shared, path)
+
+
+def _release_shared(path: str, *_: object) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+class _TensorType(type):
+    """`torch.cuda.FloatTensor` and its kin."""
+
+    on_cpu: Any
+
+    def __call__(cls, *content: Any, device: Any = "cuda") -> Any:
+        return torch.empty(0, dtype=cls.on_cpu.dtype, device=device).new(*content)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, Tensor) and value.type() == cls.__name__
+
+
+def _tensor_types() -> None:
+    for kind in _KINDS:
+        on_cpu, name = getattr(torch, f"{kind}Tensor"), f"torch.cuda.{kind}Tensor"
+        facts = {
+            "dtype": on_cpu.dtype,
+            "layout": torch.strided,
+            "is_cuda": True,
+            "is_sparse": False,
+        }
+        # `Tensor.type` reads a class's whole name.
+        replace(torch.cuda, **{f"{kind}Tensor": _TensorType(name, (), facts | {"on_cpu": on_cpu})})
+    set_default_type, set_default_device = _C._set_default_tensor_type, torch.set_default_device
+    is_default = False
+
+    def set_default(chosen: Any) -> None:
+        nonlocal is_default
+        was_default, is_default = is_default, isinstance(chosen, _TensorType)
+        set_default_type(chosen.on_cpu if is_default else chosen)
+        if is_default or was_default:
+            set_default_device("cuda" if is_default else None)
+
+    replace(_C, _set_default_tensor_type=set_default)

@@ -1,0 +1,88 @@
+"""`torch.cuda`'s streams and events, built on torch's own for any device."""
+
+from __future__ import annotations
+
+import importlib
+import time
+from typing import Any
+
+import torch
+from torch import _C, cuda
+
+from placement._simulator.as_cuda.patching import provide, refusal, replace
+
+_CUDA = 1  # in c10::DeviceType
+_priorities: dict[int, int] = {}
+
+
+class _StreamBase(torch.Stream):
+    def __new__(cls, priority: int = 0, stream_ptr: int = 0, **identity: int) -> Any:
+        if stream_ptr:
+            refusal("external streams")()
+        cuda.init()
+        if identity:
+            return super().__new__(cls, **identity)
+        stream = super().__new__(cls, "cuda")
+        _priorities[stream.stream_id] = min(max(priority, -3), 0)
+        return stream
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+    @property
+    def priority(self) -> int:
+        return _priorities.get(self.stream_id, 0)
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+
+class _EventBase(torch.Event):
+    _is_timed: bool
+    _recorded_at: float | None = None
+
+    def __new__(cls, enable_timing: bool = False, **_: bool) -> Any:
+        event = super().__new__(cls, "cuda", enable_timing=enable_timing)
+        event._is_timed = enable_timing
+        return event
+
+    @property
+    def cuda_event(self) -> int:
+        return self.event_id
+
+    def record(self, stream: Any = None) -> None:
+        super().record(stream)
+        self._recorded_at = time.perf_counter()
+
+    def elapsed_time(self, other: Any) -> float:
+        """torch's own refuses a subclass."""
+        if not (self._is_timed and other._is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self._recorded_at is None or other._recorded_at is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return float(other._recorded_at - self._recorded_at) * 1000
+
+    ipc_handle = refusal("events that processes share")
+    from_ipc_handle = staticmethod(ipc_handle)
+
+
+def install() -> None:
+    def current(index: int) -> tuple[int, int, int]:
+        stream = _C._accelerator_getStream(index)
+        return stream.stream_id, stream.device_index, _CUDA
+
+    def default(index: int) -> tuple[int, int, int]:
+        return 0, current(index)[1], _CUDA
+
+    replace(_C, _CudaStreamBase=_StreamBase, _CudaEventBase=_EventBase)
+    provide(
+        _C,
+        _cuda_getCurrentStream=current,
+        _cuda_getCurrentRawStream=lambda index: current(index)[0],
+        _cuda_getDefaultStream=default,
+        _cuda_setStream=lambda **identity: _C._accelerator_setStream(torch.Stream(**identity)),
+    )
+    streams = importlib.reload(cuda.streams)  # its classes derive from the two bases
+    replace(cuda, Stream=streams.Stream, Event=streams.Event, ExternalStream=streams.ExternalStream)
