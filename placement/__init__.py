@@ -1,6 +1,7 @@
 """Put PyTorch tensors and models on whatever hardware is there.
 
 Names load on first use, so importing this package imports no torch and reads no hardware.
+Under the `placement` command it is imported before pytest, which would warn: PYTEST_DONT_REWRITE.
 """
 
 import typing as _typing

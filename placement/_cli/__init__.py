@@ -13,7 +13,17 @@ from typing import Any
 from placement._core.render import as_text, printable
 from placement._errors import PlacementError, first_cause
 from placement._select.required import required_backend
+from placement._select.sizes import parse_size
 from placement._version import __version__
+
+_SWITCHES = {
+    "--report": "end with the lines that wait for the device or copy, and the peak memory",
+    "--strict": "exit with 1 if no process used a simulated device",
+}
+_AMP_DTYPES = {
+    **dict.fromkeys(["float16", "fp16", "half"], "float16"),
+    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,13 +62,31 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _add_simulate(commands: Any) -> argparse.ArgumentParser:
     about = "run a program with simulated accelerators, from its first line"
-    usage = "placement simulate [--count N] [--memory SIZE] (SCRIPT | -m MODULE) [ARGS ...]"
+    usage = (
+        "placement simulate [--as cuda] [--count N] [--memory SIZE] [--amp DTYPE] [--report] "
+        "[--strict] (SCRIPT | -m MODULE) [ARGS ...]"
+    )
     parser: argparse.ArgumentParser = commands.add_parser(
         "simulate", help=about, description=about, usage=usage, prog="placement simulate"
     )
-    parser.add_argument("--count", type=int, default=2, metavar="N", help="devices (default: 2)")
-    parser.add_argument("--memory", metavar="SIZE", help="of each, such as 2GiB (default: 16GiB)")
+    add = parser.add_argument
+    add("--as", dest="device_type", type=_word, choices=["cuda"], help="be torch's own cuda device")
+    add("--count", type=int, default=2, metavar="N", help="devices (default: 2)")
+    add("--memory", metavar="SIZE", help="of each, such as 2GiB (default: 16GiB)")
+    add("--amp", type=_amp_dtype, metavar="DTYPE", help="float16 or bfloat16, as their amp_dtype")
+    for flag, meaning in _SWITCHES.items():
+        add(flag, action="store_true", help=meaning)
     return parser
+
+
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
+def _amp_dtype(text: str) -> str:
+    if (name := _word(text).removeprefix("torch.")) not in _AMP_DTYPES:
+        raise argparse.ArgumentTypeError(f"{text!r} is not float16 or bfloat16")
+    return _AMP_DTYPES[name]
 
 
 def _split_off_a_program(words: list[str]) -> tuple[list[str], list[str]]:
@@ -67,11 +95,13 @@ def _split_off_a_program(words: list[str]) -> tuple[list[str], list[str]]:
         return words, []
     start = words.index("simulate") + 1
     while start < len(words) and words[start].startswith("-") and words[start] != "-m":
-        if words[start].startswith("-m"):
-            return words[:start], ["-m", words[start][2:], *words[start + 1 :]]
-        if words[start] == "--":
+        word = words[start]
+        if word.startswith("-m"):
+            return words[:start], ["-m", word[2:], *words[start + 1 :]]
+        if word == "--":
             return words[:start], words[start + 1 :]
-        start += 1 if "=" in words[start] else 2
+        is_whole = "=" in word or any(flag.startswith(word) for flag in _SWITCHES)
+        start += 1 if is_whole else 2
     return words[:start], words[start:]
 
 
@@ -82,18 +112,18 @@ def _simulate(
         parser.error("name a script, or a module with -m")
     if program[0] != "-m" and not os.path.isfile(program[0]):
         parser.error(f"there is no script {program[0]!r}; for a module, use -m")
-    if (required := required_backend()) not in ("", "sim"):
-        parser.error(f"PLACEMENT_BACKEND requires {required!r}, not the simulator; unset it")
-    from placement._cli.runner import run_program
-    from placement._select.ids import parse_size
-    from placement.testing import simulate
+    device_type = arguments.device_type or "sim"
+    if (required := required_backend()) not in ("", device_type):
+        parser.error(f"PLACEMENT_BACKEND requires {required!r}, not {device_type!r}; unset it")
+    from placement._cli import runner, simulate
 
+    options = {name: getattr(arguments, name) for name in ("count", "amp", "report", "strict")}
     try:
         memory = None if arguments.memory is None else parse_size(arguments.memory, "--memory ")
-        simulate(count=arguments.count, memory=memory)
+        ending = simulate.begin(options | {"device_type": device_type, "memory": memory})
     except (ValueError, PlacementError) as error:
         parser.error(str(error))
-    return run_program(program)
+    return ending.after(lambda: runner.run_program(program))
 
 
 def _show(text: str) -> None:

@@ -1,16 +1,13 @@
-"""`placement simulate`: runs a program in this process, as `python` would."""
+"""Runs a program in this process, as `python` would, and explains the errors that end it."""
 
 from __future__ import annotations
 
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType, TracebackType
-
-import torch
-
-from placement._diagnose.explain import add_explanation
 
 
 def run_program(program: list[str]) -> int:
@@ -20,7 +17,6 @@ def run_program(program: list[str]) -> int:
     target = sys.argv[0]
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
-    _avoid_inductor()
     # Not runpy's public calls, which take `__main__` away again before threads and `atexit` end.
     main = sys.modules["__main__"] = ModuleType("__main__")
     try:
@@ -34,18 +30,31 @@ def run_program(program: list[str]) -> int:
             )
     except Exception as error:
         error.__traceback__ = _from_the_program_on(error.__traceback__)
-        add_explanation(error)
+        _explain(error)  # the program may have put in a hook of its own
         sys.excepthook(type(error), error, error.__traceback__)
         return 1
     return 0
 
 
-def _avoid_inductor() -> None:
-    """It generates no code for the simulator."""
-    if hasattr(torch.compiler, "set_default_backend"):
-        torch.compiler.set_default_backend("aot_eager")
-    else:
-        torch.compiler.set_stance(force_backend="aot_eager")
+def explain_errors(also: Callable[[BaseException], None]) -> None:
+    """In any process of a job."""
+    show = sys.excepthook
+
+    def explain_and_show(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        _explain(error)
+        also(error)
+        show(kind, error, traceback)
+
+    sys.excepthook = explain_and_show
+
+
+def _explain(error: BaseException) -> None:
+    if "torch" in sys.modules:
+        from placement._diagnose.explain import add_explanation
+
+        add_explanation(error)
 
 
 def _from_the_program_on(entry: TracebackType | None) -> TracebackType | None:

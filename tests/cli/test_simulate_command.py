@@ -47,6 +47,8 @@ def test_it_finds_an_out_of_memory(simulate):
         ([], "name a script"),
         (["missing.py"], "there is no script 'missing.py'"),
         (["--memory", "lots", "job.py"], "--memory 'lots' is not a size"),
+        (["--amp", "int8", "job.py"], "is not float16 or bfloat16"),
+        (["--strict", "--as", "rocm", "job.py"], "invalid choice"),
     ],
 )
 def test_a_mistake_is_explained(words, complaint, simulate):

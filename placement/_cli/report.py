@@ -1,0 +1,80 @@
+"""`--report`: blames each wait and copy on a line of the program, and words the result."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from contextlib import suppress
+from functools import cache
+from types import FrameType
+
+from placement._cli import runner
+from placement._cli.job import Job
+from placement._cli.ledger import Ledger, Tallies
+from placement._core.render import Table, as_text, format_bytes
+from placement._errors import PACKAGE_FOLDER
+
+_PROGRAM, _LIBRARY, _NO_FILE, _TORCH_OR_OURS = range(4)
+
+
+def start_observing(job: Job) -> None:
+    from placement._simulator import native
+
+    tallies = Tallies(job.folder)
+
+    def observe(keys: object, activity: int, size: int) -> None:
+        frame = _blamed(sys._getframe())
+        with suppress(FileNotFoundError):  # this process has outlived its job
+            tallies.add(f"{frame.f_code.co_filename}:{frame.f_lineno}", activity, size)
+
+    native.give_kernel("placement_sim::observe", "CPU", observe)
+    native.call("start_observing")
+
+
+def _blamed(innermost: FrameType) -> FrameType:
+    """The innermost of the program's own frames, or else of the next best kind."""
+    best, best_kind = innermost, _TORCH_OR_OURS
+    frame: FrameType | None = innermost
+    while frame and best_kind != _PROGRAM and frame.f_code is not runner.run_program.__code__:
+        if (kind := _kind_of(frame.f_code.co_filename)) < best_kind:
+            best, best_kind = frame, kind
+        frame = frame.f_back
+    return best
+
+
+@cache
+def _kind_of(file: str) -> int:
+    torch = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    is_pythons = file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
+    if file.startswith((torch, PACKAGE_FOLDER)) or (is_pythons and not is_installed):
+        return _TORCH_OR_OURS
+    if file.startswith("<") or os.path.dirname(file) == sysconfig.get_path("scripts"):
+        return _NO_FILE
+    return _LIBRARY if is_installed else _PROGRAM
+
+
+def report(job: Job, device_type: str) -> str:
+    ledger = Ledger(job.folder)
+    ranked = sorted(
+        ledger.tallies().items(), key=lambda item: (-item[1].waits, -sum(item[1][:3]), item[0])
+    )
+    rows = [
+        [
+            *(str(count or "-") for count in (tally.waits, tally.up, tally.down, tally.across)),
+            format_bytes(tally.copied_bytes) if tally.copied_bytes else "-",
+            place.removeprefix(job.directory + os.sep),
+        ]
+        for place, tally in ranked
+    ]
+    peaks = [
+        f"{format_bytes(peak)} on {device_type}:{card}"
+        for card, peak in enumerate(ledger.peaks())
+        if peak
+    ]
+    memory = f"Peak memory: {', '.join(peaks) or 'none'}."
+    if not rows:
+        return f"placement: no line waited for the device or copied.\n{memory}"
+    table = Table(("waits", "up", "down", "across", "copied", "line"), rows, memory)
+    return f"placement: the lines that wait for the device, or copy\n{as_text(table)}"

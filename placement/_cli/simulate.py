@@ -1,0 +1,166 @@
+"""`placement simulate`: turns the simulator on in each process of a job, and ends with a verdict.
+
+Children run this as Python starts, so it imports torch only once the program has.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from placement._cli import runner
+from placement._cli.job import Ending, Job, carry_into_children
+from placement._cli.ledger import Ledger
+from placement._core.imports import after_import
+from placement._errors import add_to_message
+
+_VISIBILITY = "CUDA_VISIBLE_DEVICES"
+_NO_REAL_CARD = "-1,placement"  # a driver stops at the first entry that names no card
+_OF_A_REAL_GPU = re.compile(
+    r"(NVIDIA|CUDA) driver|libcu(da|blas|dnn)|Triton|NVML|nvcc|nvrtc", re.IGNORECASE
+)
+
+
+def begin(options: dict[str, Any]) -> Ending:
+    """In the command's own process. Raises ValueError or PlacementError if it cannot be done."""
+    outer = Job.current()
+    is_hiding = os.environ.get(_VISIBILITY, "0").strip() == ""
+    is_within_one = bool(outer and outer.options["device_type"] == "cuda")
+    job = Job.begin(options)
+    Ledger(job.folder).create()
+    ending = Ending(job, partial(_conclude, job, outer))
+    try:
+        if options["device_type"] == "cuda" and not is_within_one:
+            from placement._simulator.as_cuda.check import refuse_beside_a_gpu
+
+            refuse_beside_a_gpu()
+            if is_hiding:
+                _hide_only_real_cards()
+        _turn_on(job, checks_itself=True)
+    except BaseException:
+        ending.cancel()
+        raise
+    carry_into_children()
+    return ending
+
+
+def join() -> None:
+    """In a child, as it starts."""
+    job = Job.current()
+    if job is None:
+        return
+    if os.environ.get(_VISIBILITY) == _NO_REAL_CARD:
+        _hide_only_real_cards()
+    if job.first_process == os.getpid():  # the program has replaced itself with another
+        Ending(job, partial(_conclude, job, None))
+    carry_into_children()
+
+    def turn_on(torch: object) -> None:
+        current = Job.current()
+        if current and current != job:  # this process is the command, and has a job of its own
+            return
+        try:
+            _turn_on(job, checks_itself=False)
+        except Exception as error:  # a program that catches it would go on, on the CPU
+            raise SystemExit(f"placement: {sys.executable} cannot be simulated. {error}") from error
+
+    after_import("torch", turn_on)
+
+
+def _hide_only_real_cards() -> None:
+    """Python then finds the variable unset, while a driver and other programs still find it."""
+    del os.environ[_VISIBILITY]
+    os.putenv(_VISIBILITY, _NO_REAL_CARD)
+
+
+def _turn_on(job: Job, *, checks_itself: bool) -> None:
+    import torch
+
+    from placement._simulator import install
+    from placement._simulator.settings import Settings, state
+
+    options = job.options
+    amp_dtype = options["amp"] and getattr(torch, options["amp"])
+    settings = Settings(options["count"], options["memory"], amp_dtype=amp_dtype)
+    if options["device_type"] == "cuda":
+        from placement._simulator import as_cuda
+
+        as_cuda.install(settings)
+        if checks_itself:
+            from placement._simulator.as_cuda.check import check_itself
+
+            check_itself()
+    else:
+        install.install("sim", settings)
+        state.preferred = True
+        _avoid_inductor(torch)
+    runner.explain_errors(_name_the_simulator)
+    if os.path.isdir(job.folder):  # a child can outlive its job
+        _keep_accounts(job)
+
+
+def _avoid_inductor(torch: Any) -> None:
+    """It generates no code for the simulator."""
+    if hasattr(torch.compiler, "set_default_backend"):
+        torch.compiler.set_default_backend("aot_eager")
+    else:
+        after_import(
+            "torch._dynamo", lambda _: torch.compiler.set_stance(force_backend="aot_eager")
+        )
+
+
+def _keep_accounts(job: Job) -> None:
+    from placement._simulator import native
+    from placement._simulator.settings import state
+
+    state.folder = job.folder
+    native.call("share_peaks", str(Ledger(job.folder).peaks_file))
+    if job.options["report"]:
+        from placement._cli.report import start_observing
+
+        start_observing(job)
+
+
+def _name_the_simulator(error: BaseException) -> None:
+    """For code that goes past torch, to the driver itself."""
+    if _OF_A_REAL_GPU.search(str(error)) and "simulator" not in str(error):
+        add_to_message(
+            error, "This ran on the simulator, which has no driver and runs no GPU code."
+        )
+
+
+def _conclude(job: Job, outer: Job | None) -> bool:
+    """Whether the job passes."""
+    peaks, device_type = Ledger(job.folder).peaks(), job.options["device_type"]
+    if outer:
+        with suppress(FileNotFoundError):
+            Ledger(outer.folder).raise_peaks(peaks)
+    if not any(peaks):
+        _say(f"placement: no process used a simulated device, so this run {_why_unused(job)}")
+    if job.options["report"]:
+        from placement._cli.report import report
+
+        _say(report(job, device_type))
+    return any(peaks) or not job.options["strict"]
+
+
+def _why_unused(job: Job) -> str:
+    said = "says nothing about a GPU."
+    if job.options["device_type"] != "cuda":
+        return f"{said} If the program asks for `cuda`, add `--as cuda`."
+    if _VISIBILITY in os.environ:
+        return f"{said} {_VISIBILITY} is {os.environ[_VISIBILITY]!r}, which may hide them."
+    return f"{said} Check how the program chooses its device."
+
+
+def _say(text: str) -> None:
+    """The program may have replaced or closed Python's own streams."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    with suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stderr:
+        print(text, file=stderr)
