@@ -9,13 +9,15 @@ ARGS ?=
 BIN := $(VENV)/bin
 ENVS := .envs
 SUITE := -m pytest -n 2 --dist worksteal
+AS_CUDA := -m placement simulate --as cuda --strict -m pytest -n 2 --dist loadfile -m stack \
+	tests/simulator/as_cuda
 CONDA_CREATE := micromamba create --quiet --yes -c conda-forge
 # With no network, and told to ask no cloud metadata server.
 ON_XLA := unshare -n env PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2
 
 .PHONY: demo test lint bench test-hardware test-xla test-oldest test-broken-packages \
 	test-pretrained test-install test-libraries test-rehearsal test-cuda test-operators \
-	test-compilers test-programs coverage notebooks
+	test-compilers test-programs test-as-cuda coverage notebooks
 
 demo: $(VENV)/.has-placement
 	$(BIN)/python examples/train.py $(ARGS)
@@ -44,6 +46,13 @@ test-cuda: $(ENVS)/cuda/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python -m tests.cuda.stand_ins nvml $(SUITE) $(ARGS)
 	$(ENVS)/cuda/bin/python -m tests.cuda.stand_ins runtime -m pytest -m stack tests/cuda
 
+# On a CPU build, on the CUDA build and on the oldest torch that the simulator takes.
+test-as-cuda: export OMP_NUM_THREADS = 1
+test-as-cuda: $(VENV)/.has-tools $(ENVS)/cuda/.ready $(ENVS)/torch-2.9/.ready
+	$(BIN)/python $(AS_CUDA) $(ARGS)
+	$(ENVS)/cuda/bin/python $(AS_CUDA) $(ARGS)
+	$(ENVS)/torch-2.9/bin/python $(AS_CUDA) $(ARGS)
+
 lint: $(VENV)/.has-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -57,6 +66,8 @@ bench: $(VENV)/.has-tools $(ENVS)/cuda/.ready
 	$(BIN)/python benchmarks/launches.py
 	$(ENVS)/cuda/bin/python -m tests.cuda.stand_ins runtime benchmarks/launches.py
 	$(BIN)/python benchmarks/transfers.py
+	$(BIN)/python -m placement simulate benchmarks/simulator.py
+	$(BIN)/python -m placement simulate --as cuda benchmarks/simulator.py
 
 notebooks: $(VENV)/.has-tools
 	$(BIN)/python notebooks/renew.py
@@ -119,6 +130,11 @@ $(ENVS)/cuda/.ready: pyproject.toml requirements-dev.txt
 $(ENVS)/xla/.ready: pyproject.toml
 	$(CONDA_CREATE) -p $(abspath $(@D)) python=3.11 'pytorch=2.9.1=cpu_generic*' numpy pip
 	$(@D)/bin/python -m pip install --quiet torch_xla==2.9.0 pytest -e .
+	touch $@
+
+$(ENVS)/torch-2.9/.ready: pyproject.toml
+	$(CONDA_CREATE) -p $(abspath $(@D)) python=3.11 'pytorch=2.9.1=cpu_generic*' numpy pip
+	$(@D)/bin/python -m pip install --quiet pytest pytest-xdist -e .
 	touch $@
 
 $(ENVS)/oldest/.ready: pyproject.toml

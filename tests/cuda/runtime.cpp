@@ -258,6 +258,32 @@ cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream
   return on_current_card("kernel");
 }
 
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  *attributes = {};
+  attributes->ptxVersion = attributes->binaryVersion = 80;
+  attributes->maxThreadsPerBlock = 1024;
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int,
+                                                                   size_t, unsigned) {
+  *blocks = 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) {
+  return on_current_card("kernel");
+}
+
+// Enough of cuBLAS for a product of matrices to get past torch's own checks.
+#define SUCCEEDS(name) int name() { return 0; }
+SUCCEEDS(cublasCreate_v2) SUCCEEDS(cublasDestroy_v2) SUCCEEDS(cublasSetStream_v2)
+SUCCEEDS(cublasSetWorkspace_v2) SUCCEEDS(cublasSetMathMode) SUCCEEDS(cublasGetPointerMode_v2)
+SUCCEEDS(cublasSetPointerMode_v2) SUCCEEDS(cublasSdot_v2) SUCCEEDS(cublasSgemv_v2)
+SUCCEEDS(cublasSgemm_v2) SUCCEEDS(cublasSgemmStridedBatched)
+
 int __cudaLaunchKernel() { return on_current_card("kernel"); }
 
 int __cudaGetKernel(const void** kernel, const void* function) {

@@ -70,6 +70,7 @@ def main(level, *arguments):
     variables["LD_LIBRARY_PATH"] = os.pathsep.join(str(library.parent) for library in libraries)
     if level == "runtime":
         variables["LD_PRELOAD"] = str(libraries[1])
+        variables["DISABLE_ADDMM_CUDA_LT"] = "1"  # it stands in for cuBLAS, and not for cuBLASLt
     os.execve(sys.executable, [sys.executable, *arguments], os.environ | variables)
 
 
