@@ -71,6 +71,18 @@ def _fft(kernel: Kernel, /, **given: Any) -> Any:
     return kernel(**given)
 
 
+def _ldexp(kernel: Kernel, /, **given: Any) -> Any:
+    """Integer exponents have a kernel of their own, which takes no CPU scalar."""
+    base, exponent = given["self"], given["other"]
+    is_native = base.is_floating_point() and not exponent.is_floating_point()
+    if is_native and base.device != exponent.device:
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{base.device} and {exponent.device}! (in aten::ldexp)"
+        )
+    return kernel(**given)
+
+
 def _lstsq(kernel: Kernel, /, **given: Any) -> Any:
     if (given.get("driver") or "gels").lower() != "gels":
         raise RuntimeError(
@@ -94,6 +106,7 @@ CONDITIONS: list[tuple[str, Condition]] = [
     ),
     ("_fft_r2c _fft_c2c _fft_c2r", _widened(torch.float16, torch.complex32)),
     ("_fft_r2c _fft_c2c _fft_c2r", _fft),
+    ("ldexp", _ldexp),
     ("linalg_lstsq", _lstsq),
     ("repeat_interleave", _waits(lambda output_size=None, **_: output_size is None)),
     ("equal", _waits(lambda self, other: self.shape == other.shape and self.numel())),

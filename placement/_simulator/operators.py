@@ -14,7 +14,10 @@ from placement._simulator.declarations import declarations
 from placement._simulator.rules import family, rule_for
 
 # These choose among the CPU's kernels, and would choose others for any other device.
-_CONVOLUTIONS = {"aten::convolution", "aten::_convolution", "aten::convolution_backward"}
+_CHOOSE_BY_DEVICE = {
+    *("aten::convolution", "aten::_convolution", "aten::convolution_backward"),
+    *("aten::ldexp.Tensor", "aten::ldexp_", "aten::ldexp.out"),
+}
 _COMPOSITE = {"CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"}
 _IMPLICIT = "CompositeImplicitAutograd"
 
@@ -27,7 +30,7 @@ def having(key: str) -> set[str]:
 def register(key: str) -> None:
     """Give torch's own operators their kernels for this dispatch key."""
     declared = declarations()
-    borrowed = (having("CPU") & declared.keys()) | _CONVOLUTIONS
+    borrowed = (having("CPU") & declared.keys()) | (_CHOOSE_BY_DEVICE - having(_IMPLICIT))
     for name in borrowed:
         if declared[name].keys & {"CUDA", _IMPLICIT, *_COMPOSITE}:
             borrow(name, key)
@@ -59,7 +62,7 @@ def _add_conditions(borrowed: Iterable[str], key: str) -> None:
     for name in borrowed:
         overloads.setdefault(family(name), []).append(name)
     for families, condition in CONDITIONS:
-        for name in (name for each in families.split() for name in overloads[each]):
+        for name in (name for each in families.split() for name in overloads.get(each, ())):
             _add_condition(name, key, condition)
 
 

@@ -84,12 +84,12 @@ _MISSING_DTYPES = {
 
 _NONDETERMINISTIC = _names("""
     _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_max_pool2d_backward
-    avg_pool3d_backward max_pool3d_with_indices_backward fractional_max_pool2d_backward
+    avg_pool3d_backward fractional_max_pool2d_backward
     fractional_max_pool3d_backward grid_sampler_2d_backward grid_sampler_3d_backward
     reflection_pad1d_backward reflection_pad3d_backward
     upsample_linear1d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward
     upsample_trilinear3d_backward _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward
-    _ctc_loss_backward index_reduce
+    _ctc_loss_backward index_reduce max_pool3d_with_indices_backward
 """)
 
 

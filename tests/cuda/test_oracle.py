@@ -15,8 +15,6 @@ pytestmark = [pytest.mark.stack, pytest.mark.real_machine]
 
 # CUDA has them, and the simulator refuses them in its own name.
 SPARSE = "The simulator has no sparse tensors"
-# For `sim`, torch's Python and its composite operators take other paths than for CUDA.
-ONLY_AS_CUDA = set()
 
 
 @pytest.mark.parametrize(("verdict", "line"), lines.ROWS, ids=[row[1] for row in lines.ROWS])
@@ -51,12 +49,17 @@ def pairs(verdicts, side):
     for operator, cases in verdicts["real"].items():
         for case, real in cases.items():
             ours = verdicts[side][operator].get(case, "unknown: it was not reached")
-            if not real.startswith("unknown") and SPARSE not in ours:
+            if case != "ending" and not real.startswith("unknown") and SPARSE not in ours:
                 yield operator, case, real, ours
 
 
 def raises(verdict):
     return verdict not in ("passes", "waits")
+
+
+@pytest.mark.parametrize("side", ["as cuda", "sim"])
+def test_no_operator_crashes_the_simulator(side, verdicts):
+    assert [name for name, cases in verdicts[side].items() if cases["ending"] != "passes"] == []
 
 
 def test_the_oracle_has_much_to_say(verdicts):
@@ -66,8 +69,9 @@ def test_the_oracle_has_much_to_say(verdicts):
 
 @pytest.mark.parametrize("side", ["as cuda", "sim"])
 def test_it_raises_where_cuda_raises_and_only_there(side, verdicts):
-    differences = [each for each in pairs(verdicts, side) if raises(each[2]) != raises(each[3])]
-    assert [each for each in differences if side != "sim" or each[0] not in ONLY_AS_CUDA] == []
+    differing = {each[0] for each in pairs(verdicts, side) if raises(each[2]) != raises(each[3])}
+    # In deterministic mode torch's Python goes round that kernel, but only for `is_cuda`.
+    assert differing == ({"nn.functional.max_pool3d"} if side == "sim" else set())
 
 
 def test_it_waits_where_cuda_waits_and_only_there(verdicts):

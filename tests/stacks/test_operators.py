@@ -19,6 +19,12 @@ with torch.backends.__allow_nonbracketed_mutation():
 SAMPLES = 6
 # Their samples name the CPU, or look outside a tensor's own elements.
 NOT_PORTABLE = {"as_strided.partial_views", "to", "tensor_split"}
+# CUDA has no kernel for them, and so neither has the simulator.
+CPU_ONLY = {
+    "histogram",
+    "histogramdd",
+    "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
+}
 UNWRITTEN = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
     *("resize_", "resize_as_"),
@@ -77,7 +83,7 @@ OPERATORS = [
     pytest.param(op, dtype, id=f"{name_of(op)}-{dtype}")
     for op in op_db
     for dtype in (torch.float32, torch.complex64)
-    if op.supports_dtype(dtype, "cpu") and name_of(op) not in NOT_PORTABLE
+    if op.supports_dtype(dtype, "cpu") and name_of(op) not in NOT_PORTABLE | CPU_ONLY
     if not op.name.startswith("jiterator")  # CUDA's own
 ]
 
