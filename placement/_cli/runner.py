@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import runpy
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,10 @@ from types import ModuleType, TracebackType
 
 
 def run_program(program: list[str]) -> int:
-    """`program` is a script or "-m" and a module, and then its arguments."""
+    """`program` is a script or "-m" and a module, and then its arguments.
+
+    Gives its status, or minus the signal by which `python` would end.
+    """
     is_module = program[0] == "-m"
     sys.argv = program[1:] if is_module else program
     target = sys.argv[0]
@@ -28,11 +32,11 @@ def run_program(program: list[str]) -> int:
                 compile(Path(target).read_bytes(), main.__file__, "exec", dont_inherit=True),
                 vars(main),
             )
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         error.__traceback__ = _from_the_program_on(error.__traceback__)
         _explain(error)  # the program may have put in a hook of its own
         sys.excepthook(type(error), error, error.__traceback__)
-        return 1
+        return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 
@@ -51,7 +55,7 @@ def explain_errors(also: Callable[[BaseException], None]) -> None:
 
 
 def _explain(error: BaseException) -> None:
-    if "torch" in sys.modules:
+    if isinstance(error, RuntimeError) and "torch" in sys.modules:
         from placement._diagnose.explain import add_explanation
 
         add_explanation(error)

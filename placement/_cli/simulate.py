@@ -13,7 +13,8 @@ from functools import partial
 from typing import Any
 
 from placement._cli import runner
-from placement._cli.job import Ending, Job, carry_into_children
+from placement._cli.ending import Ending
+from placement._cli.job import Job, carry_into_children
 from placement._cli.ledger import Ledger
 from placement._core.imports import after_import
 from placement._errors import add_to_message
@@ -45,6 +46,8 @@ def begin(options: dict[str, Any]) -> Ending:
         ending.cancel()
         raise
     carry_into_children()
+    if options["strict"] or options["report"]:
+        ending.outlive_any_exec()
     return ending
 
 

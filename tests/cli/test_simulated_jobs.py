@@ -52,6 +52,18 @@ def test_children_are_simulated_whatever_their_environment(mode, name, simulate)
     assert result.returncode == 0
 
 
+def test_a_shells_python_is_simulated_unless_the_shell_replaces_the_path(simulate):
+    code = f"""
+        import os, shlex, sys
+        os.environ["PYTHONPATH"] = "mine"
+        os.system(shlex.join([sys.executable, "-c", {NAME_IT!r}]))
+        os.system("PYTHONPATH=. true")
+    """
+    result = simulate(code)
+    assert result.stdout == "sim:0\n"
+    assert "job.py:4: PlacementWarning: This command replaces PYTHONPATH" in result.stderr
+
+
 def test_a_child_runs_the_users_sitecustomize_and_imports_no_torch(simulate, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = 'mine'")
     child = "import sys; print(sys.modules['sitecustomize'].MINE, 'torch' in sys.modules)"
@@ -74,8 +86,12 @@ def test_a_child_may_import_this_library_first_and_gets_explanations(simulate, t
         ("", [], 0),
         ("", ["--strict"], 1),
         ("sys.exit(7)", ["--strict"], 7),
+        ("sys.exit(256)", ["--strict"], 1),
+        ("raise KeyboardInterrupt", ["--strict", "--report"], -2),
+        ("kept.flush(); os.execvp('true', ['true'])", ["--strict"], 1),
+        ("kept.flush(); os.execvp('sh', ['sh', '-c', 'exit 7'])", ["--strict"], 7),
         ("kept.flush(); os._exit(0)", ["--strict"], 1),
-        ("kept.flush(); os.execv(sys.executable, [sys.executable, '-c', ''])", ["--strict"], 1),
+        ("kept.flush(); os.execv(sys.executable, [sys.executable, '-c', ''])", [], 0),
     ],
 )
 def test_a_run_that_used_no_device_is_told_so(ending, options, status, simulate, tmp_path):
