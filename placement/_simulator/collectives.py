@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from placement._simulator import native
 from placement._simulator.operators import borrow, having
 
-# Is given a collective's name, its group and its tensors, and may raise.
-Check = Callable[[str, dist.ProcessGroup, list[Tensor]], None]
+# Is given a collective's name, group, tensors and options. It may raise, or change the options.
+Check = Callable[[str, dist.ProcessGroup, list[Tensor], list[Any]], None]
 
 _SPARE_KEY = torch._C.DispatchKey.PrivateUse3
 # NCCL counts their elements, where gloo would compare their shapes.
@@ -42,9 +42,13 @@ def register(key: str, served_as: str, check: Check = lambda *_: None) -> None:
 def _run(name: str, check: Check, keys: object, *arguments: Any) -> Any:
     """The arguments are tensors, then the group, then options."""
     place = next(n for n, each in enumerate(arguments) if isinstance(each, torch.ScriptObject))
-    group, options = dist.ProcessGroup.unbox(arguments[place]), arguments[place + 1 :]
-    check(name, group, _tensors(arguments))
+    group, options = dist.ProcessGroup.unbox(arguments[place]), list(arguments[place + 1 :])
+    check(name, group, _tensors(arguments), options)
     buffers = _each(partial(native.call, "on_host"), arguments[:place])
+    if "reduce" not in name:  # gloo knows no float8
+        buffers = _each(
+            lambda each: each.view(torch.uint8) if each.itemsize == 1 else each, buffers
+        )
     if name == "recv_any_source_":
         return _start(name, buffers, group, *options)
     if name in ("send", "recv_"):
@@ -93,16 +97,20 @@ def _reduce(name: str, buffers: Any, group: dist.ProcessGroup, how: Any, *option
     if name == "reduce_" and options[0] != group.rank():  # gloo scribbles on every rank's
         buffers = _each(Tensor.clone, buffers)
     how, factor, is_average = native.call("plain_reduction", how)
+    number = None
     if factor is not None:
         number = (factor if factor.is_cpu else native.call("on_host", factor)).item()
+    elif is_average and _tensors(buffers)[0].is_floating_point():
+        number = 1 / group.size()  # first, as NCCL does, or float16 could overflow
+    if number is not None:
         scale = Tensor.mul if len(buffers) > 1 else Tensor.mul_
         buffers = (*buffers[:-1], _each(lambda each: scale(each, number), buffers[-1]))
     _finish(name, buffers, group, how, *options)
     for output in _tensors(buffers[0]):
         if output.dtype is torch.bool:  # gloo adds them as bytes
             output.view(torch.uint8).clamp_(max=1)
-        elif is_average:
-            output.div_(group.size(), rounding_mode=None if output.is_floating_point() else "trunc")
+        elif is_average and number is None:
+            output.div_(group.size(), rounding_mode="trunc")
 
 
 def _all_to_all(group: dist.ProcessGroup, outputs: list[Tensor], inputs: list[Tensor]) -> None:

@@ -64,7 +64,7 @@ struct BackgroundWork final : c10d::Work {
 using Reduction = c10::intrusive_ptr<c10d::ReduceOp>;
 
 // Two of NCCL's reductions are sums in disguise. Gives the plain one, a factor for its inputs, and
-// whether its result is then divided by the number of ranks.
+// whether it is to be an average.
 std::tuple<Reduction, std::optional<at::Tensor>, bool> plain_reduction(Reduction given) {
   auto sum = c10::make_intrusive<c10d::ReduceOp>(c10d::ReduceOp::SUM);
   if (given->op_ == c10d::ReduceOp::AVG) return {sum, std::nullopt, true};
@@ -87,6 +87,9 @@ TORCH_LIBRARY_FRAGMENT(placement_sim, m) {
     return c10::make_intrusive<FinishedWork>(std::move(results));
   });
   m.def("plain_reduction", plain_reduction);
+  m.def("is_bitwise", [](Reduction how) {
+    return how->op_ == c10d::ReduceOp::BAND || how->op_ == c10d::ReduceOp::BOR || how->op_ == c10d::ReduceOp::BXOR;
+  });
   m.def("keep_kernel", keep_kernel);
   m.def("background_work", BackgroundWork::awaiting);
   m.def("time_ddp_on_the_host", [] {

@@ -100,8 +100,35 @@ def a_cpu_tensor_is_refused(rank):
 
 @check
 def two_ranks_on_one_card_are_refused(rank):
+    group = dist.new_group()
+    group.bound_device_id = None
     with pytest.raises(dist.DistBackendError, match="Duplicate GPU"):
-        dist.all_reduce(torch.ones(1, device="cuda:0"), group=dist.new_group())
+        dist.all_reduce(torch.ones(1, device="cuda:0"), group=group)
+
+
+@check
+def another_card_and_a_bitwise_reduction_are_refused(rank):
+    with pytest.raises(ValueError, match="Tensor found on device"):
+        dist.all_reduce(torch.ones(1, device=f"cuda:{1 - rank}"))
+    with pytest.raises(ValueError, match="BAND"):
+        dist.all_reduce(cuda(1), dist.ReduceOp.BAND)
+
+
+@check
+def subgroups_connect_in_any_order(rank):
+    groups = [dist.split_group(split_ranks=[[0, 1]]) for _ in range(3)]
+    time.sleep(0.2 * rank)
+    for group in reversed(groups):
+        dist.all_reduce(x := cuda(1), group=group)
+        assert x.item() == 2
+
+
+@check
+def narrow_floats(rank):
+    dist.all_reduce(x := cuda(40000.0).half(), dist.ReduceOp.AVG)
+    assert x.item() == 40000
+    dist.broadcast(x := cuda(2.0 + rank).to(torch.float8_e4m3fn), 1)
+    assert x.float().item() == 3
 
 
 @check
