@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from placement._simulator import native
 from placement._simulator.rules import HALVES, INTEGERS
+from placement._simulator.settings import state
 
 Kernel = Callable[..., Any]
 Condition = Callable[..., Any]
@@ -27,6 +28,22 @@ def _nondeterministic(kernel_name: str, applies: Callable[..., object]) -> Condi
         return kernel(**given)
 
     return check
+
+
+def _refuses(message: str, applies: Callable[..., object]) -> Condition:
+    def check(kernel: Kernel, /, **given: Any) -> Any:
+        if applies(**given):
+            raise RuntimeError(f"{message}, on the simulator as on CUDA")
+        return kernel(**given)
+
+    return check
+
+
+def _contiguous(kernel: Kernel, /, **given: Any) -> Any:
+    """The CPU's kernel keeps channels last, which decides whether a later `view` is refused."""
+    result = kernel(**given)
+    is_own = state.is_cuda and "out" not in given  # the strides of `sim` are the CPU's
+    return tree_map_only(Tensor, Tensor.contiguous, result) if is_own else result
 
 
 def _waits(applies: Callable[..., object]) -> Condition:
@@ -106,6 +123,13 @@ CONDITIONS: list[tuple[str, Condition]] = [
     ),
     ("_fft_r2c _fft_c2c _fft_c2r", _widened(torch.float16, torch.complex32)),
     ("_fft_r2c _fft_c2c _fft_c2r", _fft),
+    ("_sample_dirichlet _standard_gamma", _widened(*HALVES)),
+    ("native_group_norm reflection_pad2d reflection_pad3d pixel_shuffle", _contiguous),
+    ("_int_mm", _refuses("self.size(0) must be over 16", lambda self, **_: len(self) <= 16)),
+    (
+        "_scaled_mm _scaled_mm_v2",
+        _refuses("float8 products need a compute capability of 8.9", lambda **_: state.is_cuda),
+    ),
     ("ldexp", _ldexp),
     ("linalg_lstsq", _lstsq),
     ("repeat_interleave", _waits(lambda output_size=None, **_: output_size is None)),

@@ -71,6 +71,7 @@ _NEED_ONE_DTYPE = _names("native_layer_norm native_group_norm")
 
 HALVES = [torch.float16, torch.bfloat16]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+_WIDE_UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]
 _TAKE_NO_INTEGERS = _names("""
     mm addmm _addmm_activation bmm baddbmm addbmm addmv dot vdot convolution _convolution
     avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices native_dropout_backward
@@ -80,6 +81,8 @@ _MISSING_DTYPES = {
     **dict.fromkeys(_TAKE_NO_INTEGERS, [torch.bool, *INTEGERS]),
     **dict.fromkeys(_names("igamma igammac angle histc"), HALVES),
     "scatter_reduce": [torch.bool],
+    **dict.fromkeys(_names("index sort"), _WIDE_UNSIGNED),
+    "mul": [*_WIDE_UNSIGNED, torch.float8_e4m3fn, torch.float8_e5m2],
 }
 
 _NONDETERMINISTIC = _names("""

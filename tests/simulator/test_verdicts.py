@@ -5,13 +5,16 @@ import pytest
 from tests.cuda import lines
 from tests.support import transfers_during
 
-# The generators of `sim` have the CPU's kind of state, and torch's DLPack knows no such device.
-ROWS = [row for row in lines.ROWS if "_state(" not in row[1] and "from_dlpack(x)" not in row[1]]
+# `sim` has the CPU's strides and kind of generator, and torch's DLPack knows no such device.
+# Nor can it tell `where`'s number from one that is assigned to an element.
+ONLY_AS_CUDA = ("attend(", "channels_last", "_state(", "from_dlpack(x)", "x.half(), -1e9")
+ROWS = [row for row in lines.ROWS if not any(word in row[1] for word in ONLY_AS_CUDA)]
 # For any device but CUDA, Python's numbers are made there and not copied. And the table has the
 # debug mode's verdict, which sees only the waits for a stream.
 WAIT_OTHERWISE = {
     "x[ids] = 1.0",
     "x[0] = 1.0",
+    "x.half()[0] = -1e9",
     "torch.accelerator.synchronize()",
     "torch.accelerator.current_stream().record_event().synchronize()",
 }

@@ -95,6 +95,8 @@ def test_an_operator(op, dtype, sim):
     samples = itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=has_gradient), SAMPLES)
     for sample in samples:
         for form in (sample, sample.noncontiguous()) if is_dense(sample) else (sample,):
+            if "driver" in form.kwargs:
+                form.kwargs["driver"] = "gels"  # CUDA has no other
             given = (form.input, *form.args), form.kwargs
             try:
                 expected = results_and_gradients(op, *copied(given, "cpu"))

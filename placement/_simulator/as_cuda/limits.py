@@ -26,7 +26,9 @@ def install() -> None:
     _hide_triton()
     _profile_the_host()
     replace(cuda, _compile_kernel=_no_compiler)
-    replace(cuda, _get_pynvml_handler=refusal("NVML, so no utilization, power or temperature"))
+    no_nvml = refusal("NVML, so no utilization, power, temperature or list of processes")
+    replace(cuda, _get_pynvml_handler=no_nvml, list_gpu_processes=no_nvml)
+    replace(cuda.memory, list_gpu_processes=no_nvml)
     after_import("torch.utils.cpp_extension", lambda it: replace(it, _join_cuda_home=_no_compiler))
     os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers downloads real CUDA binaries
     for kind in ("flash", "mem_efficient", "cudnn"):

@@ -96,6 +96,9 @@ def _memory() -> None:
         _cuda_getAllocatorBackend=answer("native"),
         _cuda_isHistoryEnabled=answer(False),
         _cuda_cudaCachingAllocator_is_enabled=answer(True),
+        # Reading the history is refused, so there is no need to refuse its recording.
+        _cuda_record_memory_history=answer(),
+        _cuda_record_memory_history_legacy=answer(),
         # Nothing is cached, so there is nothing to empty or to tune.
         _cuda_emptyCache=answer(),
         _host_emptyCache=answer(),

@@ -118,11 +118,18 @@ def _tensor_types() -> None:
     set_default_type, set_default_device = _C._set_default_tensor_type, torch.set_default_device
     is_default = False
 
+    def new_tensor(cls: type, *content: Any, **options: Any) -> Any:
+        """`torch.Tensor(...)` follows the default type, and not the default device."""
+        if is_default and cls is Tensor and not any(isinstance(c, Tensor) for c in content):
+            return torch.empty(0, **options).new(*content)
+        return _C.TensorBase.__new__(cls, *content, **options)
+
     def set_default(chosen: Any) -> None:
         nonlocal is_default
         was_default, is_default = is_default, isinstance(chosen, _TensorType)
         set_default_type(chosen.on_cpu if is_default else chosen)
         if is_default or was_default:
             set_default_device("cuda" if is_default else None)
+            replace(Tensor, __new__=staticmethod(new_tensor))
 
     replace(_C, _set_default_tensor_type=set_default)

@@ -43,6 +43,10 @@ struct CudaHooks final : Hooks<at::CUDAHooksInterface> {
   c10::DeviceIndex current_device() const override { return current_index; }
   c10::Allocator* getCUDADeviceAllocator() const override { return &device_allocator; }
   void deviceSynchronize(c10::DeviceIndex index) const override { Guard().synchronizeDevice(index); }
+  int64_t cuFFTGetPlanCacheMaxSize(c10::DeviceIndex) const override { return 0; }
+  int64_t cuFFTGetPlanCacheSize(c10::DeviceIndex) const override { return 0; }
+  void cuFFTSetPlanCacheMaxSize(c10::DeviceIndex, int64_t) const override {}
+  void cuFFTClearPlanCache(c10::DeviceIndex) const override {}
   std::string showConfig() const override { return "  - CUDA is simulated\n"; }
 };
 

@@ -41,6 +41,23 @@ struct BorrowedSoftmax final : Borrowed {
   }
 };
 
+// For numbers beyond float16. CUDA refuses to fill even one element with one, and takes it as a bound.
+struct BorrowedWithNumbers final : Borrowed {
+  using Borrowed::Borrowed;
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, Stack* stack) {
+    auto values = stack->end() - op.schema().arguments().size();
+    bool is_half = values->toTensor().scalar_type() == at::kHalf;
+    // For any other device, torch makes the number of `x[i] = -1e9` with a `fill_`, and CUDA takes that.
+    bool is_checked = op.schema().name() == "aten::fill_" && (is_cuda() || values->toTensor().dim());
+    for (; is_half && values != stack->end(); ++values) {
+      if (!values->isDouble() && !values->isInt()) continue;
+      if (is_checked) values->toScalar().toHalf();
+      *values = double(c10::Half(values->toScalar().toDouble()));
+    }
+    Call(op, rule).run(*stack);
+  }
+};
+
 inline void borrow_with_no_rule(const c10::OperatorHandle& op, Stack* stack) { Call(op, {}).run(*stack); }
 
 template <c10::DispatchKey key>
@@ -73,15 +90,21 @@ inline void give_kernel(const std::string& name, const std::string& key, torch::
   lasting_library(name.substr(0, name.find("::")), c10::parseDispatchKey(key)).impl(name.c_str(), std::move(kernel));
 }
 
+template <class Kernel>
+torch::CppFunction borrowed(const Rule& rule) {
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(rule));
+}
+
 inline void borrow(std::string name, std::string key, std::vector<int64_t> from_cpu,
                    std::vector<at::ScalarType> missing_dtypes, bool needs_one_dtype, bool waits,
                    bool fetches, std::string nondeterministic) {
-  using torch::CppFunction;
   Rule rule{from_cpu, missing_dtypes, needs_one_dtype, waits, fetches, nondeterministic};
   bool is_softmax = name == "aten::_softmax" || name == "aten::_softmax_backward_data" ||
                     name == "aten::_log_softmax" || name == "aten::_log_softmax_backward_data";
-  give_kernel(name, key, is_softmax ? CppFunction::makeFromBoxedFunctor(std::make_unique<BorrowedSoftmax>(rule))
-                                    : CppFunction::makeFromBoxedFunctor(std::make_unique<Borrowed>(rule)));
+  bool has_numbers = name == "aten::fill_.Scalar" || name.starts_with("aten::clamp");
+  give_kernel(name, key, is_softmax    ? borrowed<BorrowedSoftmax>(rule)
+                         : has_numbers ? borrowed<BorrowedWithNumbers>(rule)
+                                       : borrowed<Borrowed>(rule));
 }
 
 inline void assign(std::string name, std::string key, std::string kernel) {

@@ -13,8 +13,9 @@ using at::Tensor;
 using std::optional;
 
 inline Tensor empty(IntArrayRef size, optional<at::ScalarType> dtype, optional<at::Layout>,
-                    optional<at::Device> device, optional<bool> /*pinned*/,
+                    optional<at::Device> device, optional<bool> pinned,
                     optional<at::MemoryFormat> format) {
+  TORCH_CHECK(pinned != true, "Only dense CPU tensors can be pinned");
   c10::DeviceGuard guard(device.value_or(device_type));
   return at::detail::empty_generic(size, &device_allocator, c10::DispatchKeySet(dispatch_key),
                                    c10::dtype_or_default(dtype), format);
@@ -22,7 +23,8 @@ inline Tensor empty(IntArrayRef size, optional<at::ScalarType> dtype, optional<a
 
 inline Tensor empty_strided(IntArrayRef size, IntArrayRef stride, optional<at::ScalarType> dtype,
                             optional<at::Layout>, optional<at::Device> device,
-                            optional<bool> /*pinned*/) {
+                            optional<bool> pinned) {
+  TORCH_CHECK(pinned != true, "Only dense CPU tensors can be pinned");
   c10::DeviceGuard guard(device.value_or(device_type));
   return at::detail::empty_strided_generic(size, stride, &device_allocator,
                                            c10::DispatchKeySet(dispatch_key), c10::dtype_or_default(dtype));

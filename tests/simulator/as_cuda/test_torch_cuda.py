@@ -133,6 +133,21 @@ def test_softmax_takes_half_to_float_and_back():
     torch.testing.assert_close(result.cpu(), numbers().softmax(0))
 
 
+@pytest.mark.parametrize(
+    "prepare", [lambda attend: attend, torch.compile], ids=["eager", "compiled"]
+)
+def test_attention_gives_the_cpus_values_and_gradients(prepare):
+    def on(device, attend):
+        x = numbers(2, 4, 2, 8).sin().to(device).requires_grad_()
+        result = attend(*[x.transpose(1, 2)] * 3, is_causal=True, scale=0.5)
+        return result.cpu(), torch.autograd.grad(result.square().sum(), x)[0].cpu()
+
+    def attend(*arguments, **options):
+        return nn.functional.scaled_dot_product_attention(*arguments, **options)
+
+    torch.testing.assert_close(on("cuda", prepare(attend)), on("cpu", attend))
+
+
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_an_fft_in_half_precision():
     spectrum = torch.fft.rfft(numbers(4).half().cuda())
@@ -171,9 +186,11 @@ def test_the_old_tensor_types():
     torch.set_default_tensor_type("torch.cuda.FloatTensor")
     try:
         assert torch.ones(1).is_cuda
+        assert torch.Tensor([1, 2]).is_cuda
     finally:
         torch.set_default_tensor_type(torch.FloatTensor)
     assert torch.ones(1).is_cpu
+    assert torch.Tensor([1, 2]).is_cpu
 
 
 def add_one(x):
