@@ -385,3 +385,13 @@ def test_a_handler_that_an_own_to_installs_before_a_move_of_its_own_stays(ctrl_c
 
     to_device(Handling(nn.Linear(1, 1)), device_or_meta)
     assert signal.signal(signal.SIGINT, signal.default_int_handler) is handler
+
+
+def test_a_handler_that_an_own_to_installs_stays(ctrl_c, device_or_meta):
+    class Handling(nn.Linear):
+        def to(self, device):
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            return super().to(device)
+
+    to_device(Handling(1, 1), device_or_meta)
+    assert signal.signal(signal.SIGINT, signal.default_int_handler) is signal.SIG_IGN
