@@ -39,10 +39,10 @@ test-rehearsal: $(VENV)/.has-tools
 	$(BIN)/python -m pytest -m stack tests/stacks/test_rehearsal.py $(ARGS)
 
 # With no driver, with NVML showing cards, and over the runtime's stand-in.
-# The mover knows no driver, so its tests run only the second time.
+# Only the finding of devices can differ with no driver.
 test-cuda: $(ENVS)/cuda/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python $(SUITE) $(ARGS) \
-		--ignore tests/move --ignore-glob 'tests/released/test_move_*'
+		$(addprefix tests/,cli doctor manager select vendors)
 	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python -m tests.cuda.stand_ins nvml $(SUITE) $(ARGS)
 	$(ENVS)/cuda/bin/python -m tests.cuda.stand_ins runtime -m pytest -m stack tests/cuda
 
