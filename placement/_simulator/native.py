@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -46,6 +47,16 @@ def _leave_the_parents_threads() -> None:
         torch.set_num_threads(1)
 
 
+def hide_from_the_compiler(thing: object) -> None:
+    """For Python that stands in for C++. torch.compile would trace it, even between its graphs."""
+    skip = eval_frame._FrameAction.SKIP
+    for part in vars(thing).values() if isinstance(thing, type) else [thing]:
+        function = getattr(part, "fget", None) or getattr(part, "__func__", part)
+        if isinstance(function, FunctionType):
+            strategy = eval_frame._FrameExecStrategy(skip, skip)
+            eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
 def give_kernel(name: str, key: str, kernel: Callable[..., Any]) -> None:
     """Make a Python function an operator's kernel. It is given the dispatch keys first."""
 
@@ -53,9 +64,7 @@ def give_kernel(name: str, key: str, kernel: Callable[..., Any]) -> None:
         with torch._C.DisableTorchFunction():
             return kernel(*arguments, **options)
 
-    # Or torch.compile would trace the kernel of an operator that it has chosen not to compile.
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(run.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    hide_from_the_compiler(run)
     _libraries.append(torch.library.Library(name.partition("::")[0], "IMPL"))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it replaces another

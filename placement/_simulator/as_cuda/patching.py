@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from placement._simulator import native
+
 
 def replace(owner: Any, **values: object) -> None:
     """For what every build has. If a name has gone, torch would no longer see the replacement."""
-    for name, value in values.items():
+    for name in values:
         getattr(owner, name)
-        setattr(owner, name, value)
+    provide(owner, **values)
 
 
 def provide(owner: Any, **values: object) -> None:
     """For what only some builds or versions have."""
     for name, value in values.items():
+        native.hide_from_the_compiler(value)
         setattr(owner, name, value)
 
 

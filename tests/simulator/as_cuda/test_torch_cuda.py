@@ -112,6 +112,16 @@ def test_the_compiler_runs_without_inductor(options):
     torch.testing.assert_close(compiled, trained("cpu"))
 
 
+def test_the_compiler_does_not_trace_the_runtime():
+    @torch.compiler.disable(recursive=False)
+    def on_a_new_stream(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return x + 1
+
+    compiled = torch.compile(lambda x: on_a_new_stream(x) * 2)
+    assert [compiled(numbers().cuda()).tolist() for _ in range(3)] == [[4, 6, 8]] * 3
+
+
 def test_the_scaler_skips_a_step_that_overflows():
     model = nn.Linear(4, 1).cuda()
     optimizer, before = torch.optim.Adam(model.parameters(), fused=True), model.weight.clone()
