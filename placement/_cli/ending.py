@@ -34,6 +34,7 @@ class Ending:
             self._status = error.code if isinstance(error, SystemExit) else 1
             raise
         if status < 0:
+            signal.signal(-status, signal.SIG_DFL)  # a shell's background job ignores it
             _once_python_has_ended("raise", -status)
         return status if status >= 0 else 128 - status
 
