@@ -39,12 +39,14 @@ test-rehearsal: $(VENV)/.has-tools
 	$(BIN)/python -m pytest -m stack tests/stacks/test_rehearsal.py $(ARGS)
 
 # With no driver, with NVML showing cards, and over the runtime's stand-in.
-# Only the finding of devices can differ with no driver.
+# Only the finding of devices can differ with no driver. The oracle starts CUDA, and the others fork.
 test-cuda: $(ENVS)/cuda/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python $(SUITE) $(ARGS) \
 		$(addprefix tests/,cli doctor manager select vendors)
 	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python -m tests.cuda.stand_ins nvml $(SUITE) $(ARGS)
-	$(ENVS)/cuda/bin/python -m tests.cuda.stand_ins runtime -m pytest -m stack tests/cuda
+	$(ENVS)/cuda/bin/python -m tests.cuda.stand_ins runtime -m pytest -m stack tests/cuda \
+		--ignore tests/cuda/test_oracle.py
+	$(ENVS)/cuda/bin/python -m tests.cuda.stand_ins runtime -m pytest -m stack tests/cuda/test_oracle.py
 
 # On a CPU build, on the CUDA build and on the oldest torch that the simulator takes.
 test-as-cuda: export OMP_NUM_THREADS = 1

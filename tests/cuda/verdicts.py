@@ -48,6 +48,7 @@ def is_tensor(value):
     return isinstance(value, torch.Tensor)
 
 
+@mock.patch("torch.cuda.is_available", lambda: False)
 def samples_of(op):
     """One of each kind, so that rare arguments are reached without running hundreds."""
 

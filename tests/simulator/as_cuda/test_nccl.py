@@ -3,10 +3,11 @@ import socket
 
 import pytest
 
-from tests.simulator.as_cuda import MARKS, ranks
+from tests.simulator.as_cuda import MARKS
 from tests.support import run
 
 pytestmark = MARKS
+ranks = pytest.importorskip("tests.simulator.as_cuda.ranks", exc_type=ImportError)  # an old torch
 
 
 @pytest.fixture(scope="module")
