@@ -349,8 +349,16 @@ class Backend:
     def empty_cache(self) -> None:
         self.call("empty_cache")
 
+    @property
+    def has_steps(self) -> bool:
+        return type(self).mark_step is not Backend.mark_step
+
     def mark_step(self) -> None:
         """Only lazy stacks have steps."""
+
+    def group_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """For `init_process_group`, from those of a program that was written for another stack."""
+        return options | {"backend": self.distributed_backend, "pg_options": None}
 
     def manual_seed(self, seed: int) -> None:
         self.call("manual_seed_all", seed)

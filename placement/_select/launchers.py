@@ -50,6 +50,15 @@ def local_rank(environ: Mapping[str, str]) -> Rank | None:
     return None
 
 
+def local_size(environ: Mapping[str, str]) -> int | None:
+    """The launcher's processes on this machine, or else in all. None with no launcher."""
+    for launcher in _LAUNCHERS:
+        if launcher.rank in environ:
+            sizes = [_number(environ, name) for name in launcher.sizes if name in environ]
+            return max(min(sizes, default=1), _number(environ, launcher.rank) + 1)
+    return None
+
+
 def bound_device(rank: Rank | None, backend: Backend) -> Device | None:
     """On some stacks, `init_process_group` leaves a process one device, whatever the count says."""
     distributed = torch.distributed

@@ -79,6 +79,10 @@ class Plugin(Backend):
         self.name, self.device_type = self.vendor.name, self.vendor.device_type  # it may set them
         return answer
 
+    @property
+    def has_steps(self) -> bool:
+        return getattr(self.vendor.mark_step, "__func__", None) is not Vendor.mark_step
+
     def mark_step(self) -> None:
         try:  # an older plug-in may use the name for something of its own
             inspect.signature(self.vendor.mark_step).bind()

@@ -126,6 +126,10 @@ class Xla(Backend):
                 device.end_step(wait=False)
         _sync(wait=False)
 
+    def group_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        _xla(".distributed.xla_backend")  # which registers it
+        return super().group_options(options) | {"init_method": "xla://"}
+
     def manual_seed(self, seed: int) -> None:
         # The first is from 2.5.
         seed_one = getattr(_xla(), "manual_seed", None) or _xla(".core.xla_model").set_rng_state
