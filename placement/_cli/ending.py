@@ -6,6 +6,7 @@ import atexit
 import ctypes
 import os
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -33,10 +34,7 @@ class Ending:
         except BaseException as error:
             self._status = error.code if isinstance(error, SystemExit) else 1
             raise
-        if status < 0:
-            signal.signal(-status, signal.SIG_DFL)  # a shell's background job ignores it
-            _once_python_has_ended("raise", -status)
-        return status if status >= 0 else 128 - status
+        return as_python_would(status)
 
     def outlive_any_exec(self) -> None:
         """The program's replacement then runs as a child, since it could give no verdict."""
@@ -80,6 +78,23 @@ class Ending:
             signal.signal(signal.SIGTERM, lambda number, _: os.kill(child, number))
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         return self._exit_at_once(status if status >= 0 else 128 - status)
+
+
+def as_python_would(status: int) -> int:
+    """The status to exit with. For minus a signal, the process ends by that signal instead."""
+    if status < 0:
+        signal.signal(-status, signal.SIG_DFL)  # a shell's background job ignores it
+        _once_python_has_ended("raise", -status)
+    return status if status >= 0 else 128 - status
+
+
+def say(text: str) -> None:
+    """The program may have replaced or closed Python's own streams."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    with suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stderr:
+        print(text, file=stderr)
 
 
 def _once_python_has_ended(function: str, argument: int) -> None:

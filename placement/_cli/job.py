@@ -19,7 +19,8 @@ from typing import Any
 
 from placement._errors import warn_once
 
-_VARIABLE = "_PLACEMENT_JOB"
+# One for each command, since `placement run` may itself be simulated.
+_VARIABLES = {"simulate": "_PLACEMENT_SIMULATE", "run": "_PLACEMENT_RUN"}
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
@@ -31,15 +32,20 @@ class Job:
     first_process: int
 
     @staticmethod
-    def begin(options: dict[str, Any]) -> Job:
+    def begin(command: str, options: dict[str, Any]) -> Job:
         job = Job(options, tempfile.mkdtemp(prefix="placement-"), os.getcwd(), os.getpid())
-        os.environ[_VARIABLE] = json.dumps(asdict(job))
+        os.environ[_VARIABLES[command]] = json.dumps(asdict(job))
         os.environ["PYTHONPATH"] = _search_path(os.environ)
         return job
 
     @staticmethod
-    def current() -> Job | None:
-        return Job(**json.loads(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None
+    def current(command: str) -> Job | None:
+        text = os.environ.get(_VARIABLES[command])
+        return Job(**json.loads(text)) if text else None
+
+    @staticmethod
+    def leave_out_later_children(command: str) -> None:
+        os.environ.pop(_VARIABLES[command], None)
 
     def remove_folder(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -51,15 +57,16 @@ def _search_path(environment: Mapping[Any, Any]) -> str:
     return os.pathsep.join([_STARTUP, *others])
 
 
-def carry_into_children() -> None:
+def carry_into_children(command: str) -> None:
     """Programs set PYTHONPATH, clear their environment, or give a child one of its own."""
-    inherited = os.environ[_VARIABLE]
+    variable = _VARIABLES[command]
+    inherited = os.environ[variable]
     putenv, unsetenv, system = os.putenv, os.unsetenv, os.system
     execve, popen = os.execve, subprocess.Popen.__init__
 
     def carried(environment: Mapping[Any, Any]) -> dict[str, str]:
-        job = os.environ.get(_VARIABLE, inherited)
-        return {_VARIABLE: job, "PYTHONPATH": _search_path(environment)}
+        job = os.environ.get(variable, inherited)
+        return {variable: job, "PYTHONPATH": _search_path(environment)}
 
     # `os.environ` stays as the program has made it. Children inherit the process's own copy.
     def put(name: Any, value: Any) -> None:
@@ -70,13 +77,13 @@ def carry_into_children() -> None:
         kept = carried({}).get(os.fsdecode(name))
         putenv(name, kept) if kept else unsetenv(name)
 
-    def run_in_a_shell(command: Any) -> int:
-        _warn_if_it_escapes(command)
-        return system(command)
+    def run_in_a_shell(line: Any) -> int:
+        _warn_if_it_escapes(line, command)
+        return system(line)
 
     @wraps(popen)
     def start(process: Any, args: Any, *arguments: Any, **options: Any) -> None:
-        _warn_if_it_escapes(args)
+        _warn_if_it_escapes(args, command)
         if (given := options.get("env")) is not None:
             options["env"] = {**given, **carried(given)}
         popen(process, args, *arguments, **options)
@@ -90,10 +97,10 @@ def carry_into_children() -> None:
     subprocess.Popen.__init__ = start  # type: ignore[method-assign, assignment]
 
 
-def _warn_if_it_escapes(command: object) -> None:
-    if re.search(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)", str(command)):
+def _warn_if_it_escapes(line: object, command: str) -> None:
+    if re.search(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)", str(line)):
         warn_once(
             "PYTHONPATH",
-            "This command replaces PYTHONPATH, so a Python that it starts is not simulated. "
-            "Keep the old value: PYTHONPATH=mine:$PYTHONPATH.",
+            "This command replaces PYTHONPATH, so a Python that it starts is outside "
+            f"`placement {command}`. Keep the old value: PYTHONPATH=mine:$PYTHONPATH.",
         )

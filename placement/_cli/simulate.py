@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from placement._cli import runner
-from placement._cli.ending import Ending
+from placement._cli.ending import Ending, say
 from placement._cli.job import Job, carry_into_children
 from placement._cli.ledger import Ledger
 from placement._core.imports import after_import
@@ -28,10 +28,10 @@ _OF_A_REAL_GPU = re.compile(
 
 def begin(options: dict[str, Any]) -> Ending:
     """In the command's own process. Raises ValueError or PlacementError if it cannot be done."""
-    outer = Job.current()
+    outer = Job.current("simulate")
     is_hiding = os.environ.get(_VISIBILITY, "0").strip() == ""
     is_within_one = bool(outer and outer.options["device_type"] == "cuda")
-    job = Job.begin(options)
+    job = Job.begin("simulate", options)
     Ledger(job.folder).create()
     ending = Ending(job, partial(_conclude, job, outer))
     try:
@@ -45,7 +45,7 @@ def begin(options: dict[str, Any]) -> Ending:
     except BaseException:
         ending.cancel()
         raise
-    carry_into_children()
+    carry_into_children("simulate")
     if options["strict"] or options["report"]:
         ending.outlive_any_exec()
     return ending
@@ -53,17 +53,17 @@ def begin(options: dict[str, Any]) -> Ending:
 
 def join() -> None:
     """In a child, as it starts."""
-    job = Job.current()
+    job = Job.current("simulate")
     if job is None:
         return
     if os.environ.get(_VISIBILITY) == _NO_REAL_CARD:
         _hide_only_real_cards()
     if job.first_process == os.getpid():  # the program has replaced itself with another
         Ending(job, partial(_conclude, job, None))
-    carry_into_children()
+    carry_into_children("simulate")
 
     def turn_on(torch: object) -> None:
-        current = Job.current()
+        current = Job.current("simulate")
         if current and current != job:  # this process is the command, and has a job of its own
             return
         try:
@@ -143,11 +143,11 @@ def _conclude(job: Job, outer: Job | None) -> bool:
         with suppress(FileNotFoundError):
             Ledger(outer.folder).raise_peaks(peaks)
     if not any(peaks):
-        _say(f"placement: no process used a simulated device, so this run {_why_unused(job)}")
+        say(f"placement: no process used a simulated device, so this run {_why_unused(job)}")
     if job.options["report"]:
         from placement._cli.report import report
 
-        _say(report(job, device_type))
+        say(report(job, device_type))
     return any(peaks) or not job.options["strict"]
 
 
@@ -158,12 +158,3 @@ def _why_unused(job: Job) -> str:
     if _VISIBILITY in os.environ:
         return f"{said} {_VISIBILITY} is {os.environ[_VISIBILITY]!r}, which may hide them."
     return f"{said} Check how the program chooses its device."
-
-
-def _say(text: str) -> None:
-    """The program may have replaced or closed Python's own streams."""
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(Exception):
-            stream.flush()
-    with suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as stderr:
-        print(text, file=stderr)

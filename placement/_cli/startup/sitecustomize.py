@@ -10,13 +10,13 @@ import sys
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
-def _join_the_job() -> None:
+def _join_the_job(command: str) -> None:
     package = os.path.dirname(os.path.dirname(_FOLDER))
     spec = importlib.util.spec_from_file_location("placement", os.path.join(package, "__init__.py"))
     if spec and spec.loader and "placement" not in sys.modules:
         sys.modules["placement"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["placement"])
-    importlib.import_module("placement._cli.simulate").join()
+    importlib.import_module(f"placement._cli.{command}").join()
 
 
 def _run_the_hidden_one() -> None:
@@ -31,7 +31,8 @@ def _run_the_hidden_one() -> None:
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
 try:
-    if "_PLACEMENT_JOB" in os.environ and sys.version_info >= (3, 10):
-        _join_the_job()
+    for _command in ("simulate", "run"):
+        if f"_PLACEMENT_{_command.upper()}" in os.environ and sys.version_info >= (3, 10):
+            _join_the_job(_command)
 finally:
     _run_the_hidden_one()
