@@ -24,7 +24,7 @@ LEAVES = {"_core", "_errors", "_info", "_dlpack", "_version"}
 FOR_FEATURES = {"manager", "_select", "_move", "_walk"}
 # Besides itself and the leaves.
 MAY_IMPORT = {
-    **dict.fromkeys(["_place", "_prefetch", "kernels"], FOR_FEATURES),
+    **dict.fromkeys(["_place", "_prefetch", "_redirect", "kernels"], FOR_FEATURES),
     "_diagnose": {"manager", "_select", "_walk"},
     "_doctor": {"_select", "vendors"},
     "manager": {"_select", "_move"},
@@ -83,7 +83,7 @@ def test_a_phase_of_a_move_knows_no_later_one(phase):
     ] == []
 
 
-MAY_NAME_A_VENDOR = ("placement.vendors", "placement._simulator.as_cuda")
+MAY_NAME_A_VENDOR = ("placement.vendors", "placement._simulator.as_cuda", "placement._redirect")
 
 
 @pytest.mark.parametrize("module", [m for m in FILES if not m.startswith(MAY_NAME_A_VENDOR)])
