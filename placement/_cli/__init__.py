@@ -35,12 +35,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", metavar="[command]")
     about = "say why each backend is in use, absent, hidden or broken; exit with 1 on a fault"
     commands.add_parser("doctor", help=about, description=about)
-    simulating = _add_simulate(commands)
+    running, simulating = _add_run(commands), _add_simulate(commands)
     ours, program = _split_off_a_program(list(sys.argv[1:] if argv is None else argv))
     arguments = parser.parse_args(ours)
 
     if arguments.command and arguments.json:
         parser.error(f"--json goes with the list of devices, not with {arguments.command}")
+    if arguments.command == "run":
+        return _run(running, arguments, program)
     if arguments.command == "simulate":
         return _simulate(simulating, arguments, program)
     if arguments.command == "doctor":
@@ -58,6 +60,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     _show(text)
     return 0
+
+
+def _add_run(commands: Any) -> argparse.ArgumentParser:
+    about = "run a program that was written for CUDA on this machine's device"
+    usage = "placement run [--package NAME]... (SCRIPT | -m MODULE) [ARGS ...]"
+    parser: argparse.ArgumentParser = commands.add_parser(
+        "run", help=about, description=about, usage=usage, prog="placement run"
+    )
+    meaning = "redirect this installed package too; may be repeated"
+    parser.add_argument("--package", action="append", default=[], metavar="NAME", help=meaning)
+    return parser
 
 
 def _add_simulate(commands: Any) -> argparse.ArgumentParser:
@@ -91,9 +104,9 @@ def _amp_dtype(text: str) -> str:
 
 def _split_off_a_program(words: list[str]) -> tuple[list[str], list[str]]:
     """The program's own options must never be read as ours."""
-    if "simulate" not in words[:2]:
+    start = next((n + 1 for n, word in enumerate(words[:2]) if word in ("run", "simulate")), None)
+    if start is None:
         return words, []
-    start = words.index("simulate") + 1
     while start < len(words) and words[start].startswith("-") and words[start] != "-m":
         word = words[start]
         if word.startswith("-m"):
@@ -105,13 +118,28 @@ def _split_off_a_program(words: list[str]) -> tuple[list[str], list[str]]:
     return words[:start], words[start:]
 
 
-def _simulate(
-    parser: argparse.ArgumentParser, arguments: argparse.Namespace, program: list[str]
-) -> int:
+def _check_program(parser: argparse.ArgumentParser, program: list[str]) -> None:
     if program in ([], ["-m"]):
         parser.error("name a script, or a module with -m")
     if program[0] != "-m" and not os.path.isfile(program[0]):
         parser.error(f"there is no script {program[0]!r}; for a module, use -m")
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, program: list[str]) -> int:
+    _check_program(parser, program)
+    from placement._cli import run
+
+    try:
+        ending = run.begin(arguments.package, program)
+    except (ValueError, PlacementError) as error:
+        parser.error(str(error))
+    return ending.after(lambda: run.run_redirected(program))
+
+
+def _simulate(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, program: list[str]
+) -> int:
+    _check_program(parser, program)
     device_type = arguments.device_type or "sim"
     if (required := required_backend()) not in ("", device_type):
         parser.error(f"PLACEMENT_BACKEND requires {required!r}, not {device_type!r}; unset it")
