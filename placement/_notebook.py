@@ -1,7 +1,9 @@
-"""`%load_ext placement`: explains every device mismatch in a notebook."""
+"""`%load_ext placement`: explains each device mismatch in a notebook, and adds `%redirect_cuda`."""
 
 from __future__ import annotations
 
+import ast
+import atexit
 from typing import Any
 
 from placement._diagnose.explain import add_explanation
@@ -12,6 +14,12 @@ _PREVIOUS = "_placement_previous_handler"
 def load_ipython_extension(shell: Any) -> None:
     if hasattr(shell, _PREVIOUS):
         return
+
+    def redirect_cuda(line: str) -> None:
+        """Run later cells' CUDA code on this machine's device. `%redirect_cuda off` ends that."""
+        _redirect_cuda(shell, line)
+
+    shell.register_magic_function(redirect_cuda)
     # IPython has room for one handler, so ours passes errors on to the one before it.
     handled_before, previous = shell.custom_exceptions, getattr(shell, "CustomTB", None)
     setattr(shell, _PREVIOUS, (handled_before, previous))
@@ -29,3 +37,40 @@ def unload_ipython_extension(shell: Any) -> None:
     if hasattr(shell, _PREVIOUS):
         shell.custom_exceptions, shell.CustomTB = getattr(shell, _PREVIOUS)
         delattr(shell, _PREVIOUS)
+        _stop_redirecting(shell)
+        shell.magics_manager.magics["line"].pop("redirect_cuda", None)
+
+
+class _Cells:
+    def visit(self, tree: ast.AST) -> ast.AST:
+        from placement._redirect.rewrite import rewrite
+
+        rewrite(tree)
+        return tree
+
+
+def _redirect_cuda(shell: Any, line: str) -> None:
+    from IPython.core.error import UsageError
+
+    from placement import _redirect
+    from placement._cli.job import Job
+    from placement._select.chooser import global_chooser
+
+    word = line.partition("#")[0].strip().lower()
+    if word not in ("", "off"):
+        raise UsageError(f"%redirect_cuda takes nothing, or `off`, and not {word!r}.")
+    _stop_redirecting(shell)
+    if not word and global_chooser.default_backend().device_type != "cuda":
+        atexit.register(Job.begin("run", {"packages": []}).remove_folder)
+        _redirect.turn_on()
+        shell.ast_transformers.append(_Cells())
+
+
+def _stop_redirecting(shell: Any) -> None:
+    if ours := [each for each in shell.ast_transformers if isinstance(each, _Cells)]:
+        from placement import _redirect
+        from placement._cli.job import Job
+
+        shell.ast_transformers.remove(*ours)
+        _redirect.turn_off()
+        Job.leave_out_later_children("run")
