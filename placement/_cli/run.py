@@ -47,8 +47,12 @@ def begin(packages: list[str], program: list[str]) -> Ending:
 
 def _own_flags() -> list[str]:
     """Such as the `-u` of `python -u -m placement run`."""
-    words = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
-    return words[:-1] if words[-1:] == ["-m"] else words
+    flags: list[str] = []
+    for word in sys.orig_argv[1:]:
+        if flags[-1:] not in (["-X"], ["-W"]) and not re.fullmatch(r"-[XW].*|-[^cm-]+", word):
+            break
+        flags.append(word)
+    return flags
 
 
 def _device_type() -> str:

@@ -29,6 +29,7 @@ def execute_cells(folder, *sources, **options):
         ("mixed_hardware", "sim:1</td>"),
         ("out_of_memory", "Dropped: Out[3], __, the last traceback"),
         ("device_mismatch", "`self.gate_table` is on cpu"),
+        ("cuda_code", "device='sim:0'"),
     ],
 )
 def test_it_runs_from_top_to_bottom(name, expected, tmp_path):
@@ -63,6 +64,16 @@ def test_the_extension_explains_until_it_is_unloaded(tmp_path):
     )
     errors = ["".join(output.traceback) for output in outputs if output.output_type == "error"]
     assert ["`here` is on cpu" in error for error in errors] == [True, False, False]
+
+
+def test_cuda_is_redirected_until_that_is_turned_off(tmp_path):
+    (tmp_path / "mine.py").write_text("import torch\nprint(torch.cuda.is_available())")
+    ask = "print(torch.cuda.is_available())"
+    cells = ["import torch\n%load_ext placement", "%redirect_cuda of", ask, "%redirect_cuda"]
+    cells += ["%redirect_cuda", ask, "import mine", "%redirect_cuda  OFF ", ask]
+    outputs = execute_cells(tmp_path, *cells, allow_errors=True)
+    assert "takes nothing, or `off`" in outputs[0].text
+    assert [output.text for output in outputs[1:]] == ["False\n", "True\n", "True\n", "False\n"]
 
 
 @pytest.mark.parametrize("mode", ["2", "2 --full"])

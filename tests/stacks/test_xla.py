@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from placement import GPUVendor, device_manager, get_device, prefetch, to_device
+from tests.redirect.support import FOR_CUDA, RUN, Project
 from tests.support import losses, run
 from tests.vendors import contract
 
@@ -78,3 +79,24 @@ def test_a_resumed_run_is_exactly_one_that_never_stopped(tmp_path):
         return run("-m", "tests.manager.llama", tmp_path / file, steps, "bfloat16")
 
     assert train("stopped", 3) + train("stopped", 6) == train("whole", 6)
+
+
+def test_code_for_cuda_passes_its_tests_under_placement_run():
+    run(*RUN, "-m", "pytest", "-q", FOR_CUDA, REAL_DEVICE_TYPE="xla")
+
+
+def test_a_loop_for_cuda_compiles_no_new_graph_after_its_first_steps(tmp_path):
+    code = """
+        import torch
+        from torch_xla.debug import metrics
+
+        weight, x = torch.ones(4, device="cuda", requires_grad=True), torch.ones(4).cuda()
+        for optimizer in (torch.optim.SGD([weight], lr=0.01), None):
+            counts = []
+            for step in range(8):
+                (weight * x).square().sum().backward()
+                optimizer.step() if optimizer else weight.data.sub_(weight.grad, alpha=0.01)
+                counts.append(metrics.counter_value("CachedCompile") or 0)
+            print(counts[-1] - counts[-5])
+    """
+    assert Project(tmp_path).lines(code, backend="xla") == ["4", "4"]

@@ -1,0 +1,138 @@
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.jit import script
+from truth import card, not_on, place_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+HOST_TENSOR, DEVICE = torch.ones(2, 2), torch.device("cuda")
+
+
+def helper(x, scale=1, **options):
+    return x * scale
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.device, self.type = nn.Linear(2, 2), "cuda", "block"
+
+    def forward(self, x, **options):
+        return self.layer(x.to(self.device))
+
+
+class Outer(Block):
+    def forward(self, x, **options):
+        return super().forward(x, **options) * (self.type == str(options["name"]))
+
+
+def with_autocast(x):
+    with torch.autocast("cuda", dtype=torch.bfloat16):
+        half = x @ x
+        with torch.cuda.amp.autocast(enabled=False):
+            return half, x @ x
+
+
+def aliased(x, context=torch.cuda.amp.autocast):
+    with context():
+        return x @ x
+
+
+STEPS = [
+    lambda x: x + HOST_TENSOR.cuda(),
+    lambda x: x + HOST_TENSOR.to("cuda:0", non_blocking=True),
+    lambda x: x + HOST_TENSOR.to(0),
+    lambda x: x + HOST_TENSOR.to(DEVICE),
+    lambda x: x + HOST_TENSOR.to(x.device, x.dtype),
+    lambda x: x + HOST_TENSOR.to(x),
+    lambda x: x + torch.ones(2, device="cuda"),
+    lambda x: x + torch.arange(2, device=x.device),
+    lambda x: x + torch.ones(2, device=torch.device("cuda", torch.cuda.current_device())),
+    lambda x: x + x.new_ones(2, device="cuda"),
+    lambda x: x + (1 if x.is_cuda and x.device.type == "cuda" else 5),
+    lambda x: x + (1 if torch.cuda.is_available() and "cuda" in str(x.device) else 5),
+    lambda x: x + x.get_device() + x.device.index,
+    lambda x: x.cpu().sum().cuda(),
+    lambda x: helper(x, **{"scale": 2, "device": "cuda"}),  # noqa: PIE804
+    lambda x: helper(x, device=x.device),
+    lambda x: with_autocast(x)[0],
+    lambda x: with_autocast(x)[1],
+    aliased,
+]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_compiled_code_has_no_graph_break(step):
+    x = torch.ones(2, 2).cuda()
+    result, expected = torch.compile(step, fullgraph=True, backend="eager")(x), step(x)
+    assert place_of(result) == card()
+    assert result.dtype == expected.dtype
+    assert result.tolist() == expected.tolist()
+
+
+def test_a_compiled_model_is_compiled_once():
+    model, graphs = Outer().cuda(), []
+    compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    results = [compiled(HOST_TENSOR, name="block") for _ in range(3)]
+    assert results[-1].tolist() == model(HOST_TENSOR, name="block").tolist()
+    assert len(graphs) == 1
+
+
+def test_a_compiled_move_copies():
+    tensor = torch.ones(2)
+    torch.compile(lambda x: x.cuda().zero_(), backend="eager")(tensor)
+    assert tensor.tolist() == [1, 1]
+
+
+def scale(x: torch.Tensor) -> torch.Tensor:
+    return x * torch.ones(2, device="cuda:0")
+
+
+def scripted_step(x: torch.Tensor, name: str = "cuda") -> torch.Tensor:
+    y = scale(x.cuda()) + x.to(name) + x.to(torch.device("cuda"))
+    return y + 1 if y.is_cuda and y.device.type == "cuda" else y
+
+
+def test_a_scripted_function():
+    result = torch.jit.script(scripted_step)(torch.ones(2))
+    assert place_of(result) == card()
+    assert result.tolist() == [4, 4]
+
+
+def test_a_function_that_is_scripted_by_a_decorator():
+    @script
+    def moved(x):
+        return x.cuda()
+
+    assert isinstance(moved, torch.jit.ScriptFunction)
+    assert place_of(moved(HOST_TENSOR)) == card()
+
+
+class Scriptable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.device = nn.Linear(2, 2), "cuda"
+
+    def forward(self, x):
+        return self.layer(x.to(self.device))
+
+
+@not_on("xla", "TorchScript cannot save its tensors")
+def test_a_scripted_model_is_saved_and_loaded():
+    model, file = nn.Sequential(Scriptable()).cuda(), io.BytesIO()
+    torch.jit.save(torch.jit.script(model), file)
+    file.seek(0)
+    result = torch.jit.load(file, map_location="cuda")(HOST_TENSOR)
+    assert result.tolist() == model(HOST_TENSOR).tolist()
+
+
+def test_a_symbolic_trace():
+    traced = torch.fx.symbolic_trace(Scriptable().cuda())
+    assert place_of(traced(HOST_TENSOR)) == card()

@@ -1,0 +1,186 @@
+"""Whole programs on the device: several processes, libraries and vendors."""
+
+import socket
+
+import pytest
+
+from tests.redirect.support import RUN
+from tests.support import needs_simulator
+
+pytestmark = [needs_simulator, pytest.mark.slow]
+UNUSED = "never used the device"
+RANK = """
+    import os, sys, torch, torch.distributed as dist
+
+    def work(rank):
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl", rank=rank, world_size=2, device_id=torch.device(rank))
+        layer = torch.nn.Linear(1, 1, bias=False).cuda()
+        model = torch.nn.parallel.DistributedDataParallel(layer, device_ids=[rank])
+        model(torch.full((1, 1), rank + 1.0)).sum().backward()
+        group = dist.new_group([0, 1], backend="nccl")
+        dist.barrier(group, device_ids=[rank])
+        facts = layer.weight.grad.item(), layer.weight.device, str(layer.weight.device)
+        os.write(1, "{} {} {} {}\\n".format(*facts, dist.get_backend(group)).encode())
+        dist.destroy_process_group()
+
+    if __name__ == "__main__":
+        if "RANK" in os.environ:
+            work(int(os.environ["LOCAL_RANK"]))
+        else:
+            torch.multiprocessing.spawn(work, nprocs=2)
+"""
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return str(unused.getsockname()[1])
+
+
+def test_two_ranks_under_torchrun(project, port):
+    project.write("prog.py", RANK)
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+    result = project.python(*RUN, *launcher, "--master-port", port, "prog.py", backend="sim")
+    lines = sorted(result.stdout.splitlines())
+    assert lines == ["1.5 sim:0 cuda:0 nccl", "1.5 sim:1 cuda:1 nccl"], result.stderr
+    assert UNUSED not in result.stderr
+
+
+def test_on_the_cpu_each_spawned_ranks_index_is_valid(project, port):
+    lines = project.lines(RANK, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    assert sorted(lines) == ["1.5 cpu cuda:0 nccl", "1.5 cpu cuda:1 nccl"]
+
+
+def test_on_the_cpu_alone_cuda_1_is_an_error(project):
+    result = project.run("import torch; torch.ones(1).to('cuda:1')")
+    assert "Device cuda:1 was asked for, but this program sees 1 cpu device." in result.stderr
+
+
+def test_the_program_may_choose_its_cards_until_it_uses_one(project):
+    code = """
+        import os, threading, torch
+        first = torch.device("cuda:0")
+        os.environ["CUDA_VISIBLE_DEVICES"] = "1,0"
+        show = lambda x: print(x.device, x.device.index)
+        show(torch.ones(1).to(first))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        show(torch.ones(1).cuda(1))
+        threading.Thread(target=lambda: show(torch.ones(1).cuda())).start()
+    """
+    assert project.lines(code, backend="sim") == ["sim:1 0", "sim:0 1", "sim:1 0"]
+
+
+def test_a_seed_reaches_a_device_that_is_found_later(project):
+    code = """
+        import torch
+        for _ in range(2):
+            torch.random.manual_seed(5)
+            print(torch.rand(2, device="cuda").tolist())
+    """
+    first, second = project.lines(code, backend="sim")
+    assert first == second
+
+
+def test_libraries_get_the_real_device_only_where_it_is_one(project):
+    packages = project.folder / "site-packages"
+    project.write(
+        packages / "learner.py", "import torch\ndef show(device, **more): print(device, more)"
+    )
+    project.write(packages / "sound.py", "def play(device=None, **more): print(device, more)")
+    project.write(packages / "stubborn.py", "import torch\ndef fail(): torch.ones(1).cuda()")
+    code = """
+        import learner, sound, stubborn
+        learner.show("cuda", device_map={"": "cuda:1"})
+        sound.play(device=1, map_location="cuda")
+        stubborn.fail()
+    """
+    result = project.run(code, paths=[packages], backend="sim")
+    assert result.stdout.splitlines() == [
+        "sim {'device_map': {'': 'sim:1'}}",
+        "1 {'map_location': 'cuda'}",
+    ]
+    assert "Try `placement run --package stubborn`" in result.stderr
+
+
+def test_a_plug_in_needs_nothing_more(project):
+    vendor = """
+        import torch
+        from placement.testing import simulate
+        from placement.vendors import Vendor
+
+        class Acme(Vendor):
+            name = device_type = "acme"
+            has_float64 = False
+
+            def probe(self):
+                if not hasattr(torch, "acme"):
+                    simulate("acme", count=1, keep_parameters=False)
+                    del torch.acme.Stream
+                return 0 if torch.cuda.is_available() else 1
+
+            def mark_step(self):
+                print("step")
+    """
+    project.write("plug/acme.py", vendor)
+    project.write("plug/acme-1.dist-info/METADATA", "Name: acme")
+    project.write("plug/acme-1.dist-info/entry_points.txt", "[placement.vendors]\nacme = acme:Acme")
+    code = """
+        import io, numpy, torch
+        model, file = torch.nn.Linear(1, 1).double(), io.BytesIO()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        torch.save(model.state_dict(), file), file.seek(0)
+        x = torch.ones(1).double().pin_memory().cuda(non_blocking=True)
+        made = torch.tensor(numpy.ones(1), device="cuda"), torch.load(file, "cuda")["bias"]
+        print({f"{each.device} {each.dtype}" for each in (x, model.cuda().weight, *made)})
+        for _ in range(2):
+            model(x).sum().backward()
+        print(optimizer.param_groups[0]["params"][1].grad, flush=True)
+        optimizer.step()
+    """
+    result = project.run(code, paths=[project.folder / "plug"], backend="acme")
+    assert result.stdout.splitlines() == [
+        "{'acme:0 torch.float32'}",
+        "step",
+        "tensor([2.], device='acme:0')",
+        "step",
+    ], result.stderr
+    assert "float64" in result.stderr
+
+
+def test_on_cuda_it_is_plain_python(project):
+    project.write(
+        "prog.py", "import sys; print(sys.orig_argv[1:], (lambda x: x.cuda).__code__.co_names)"
+    )
+    words = ("-m", "placement", "simulate", "--as", "cuda", *RUN, "prog.py")
+    assert project.python(*words, backend="").stdout == "['prog.py'] ('cuda',)\n"
+
+
+def test_a_missing_backend_is_an_error_before_the_program_starts(project):
+    result = project.run("print(1)", backend="musa")
+    assert "requires the backend 'musa'" in result.stderr
+    assert (result.returncode, result.stdout) == (2, "")
+
+
+def test_an_extension_with_cuda_sources_is_refused(project):
+    code = "from torch.utils.cpp_extension import load\nload('scale', ['scale.cpp', 'scale.cu'])"
+    assert "An extension built from .cu files is only on CUDA" in project.run(code).stderr
+
+
+def test_between_graphs_our_own_calls_are_not_compiled(project):
+    code = """
+        import torch
+        graphs = []
+
+        @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+        def step(x):
+            for size in range(1, 12):
+                torch._dynamo.graph_break()
+                x = torch.ones(size).cuda().to("cuda")
+            return x
+
+        step(torch.ones(1))
+        print(len(graphs))
+    """
+    result = project.run(code)
+    assert (result.stdout, result.stderr) == ("0\n", "")
