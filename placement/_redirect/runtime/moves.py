@@ -87,7 +87,8 @@ def by_the_manager(thing: _T, device: torch.device) -> _T:
 
 
 def _move_module(module: Module, move: Callable[[], Any], device: Any) -> Any:
-    tables = [part._parameters for part in module.modules()]
+    parts = (part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule))
+    tables = [part._parameters for part in parts]
     before = [(table, name, old) for table in tables for name, old in table.items()]
     if isinstance(device, DeviceClass) and lacks_float64(device):
         module._apply(lambda each: by_the_manager(each, device) if each.dtype in DOUBLES else each)

@@ -136,3 +136,8 @@ def test_a_scripted_model_is_saved_and_loaded():
 def test_a_symbolic_trace():
     traced = torch.fx.symbolic_trace(Scriptable().cuda())
     assert place_of(traced(HOST_TENSOR)) == card()
+
+
+def test_a_model_with_a_scripted_part_moves():
+    model = nn.Sequential(torch.jit.script(nn.Linear(2, 2))).cuda()
+    assert place_of(model[0].weight) == card()
