@@ -89,14 +89,21 @@ def test_libraries_get_the_real_device_only_where_it_is_one(project):
     )
     project.write(packages / "sound.py", "def play(device=None, **more): print(device, more)")
     project.write(packages / "stubborn.py", "import torch\ndef fail(): torch.ones(1).cuda()")
+    project.write(
+        packages / "config.py", "import torch\nclass Config(dict):\n    __new__ = dict.__new__"
+    )
     code = """
-        import learner, sound, stubborn
+        import config, learner, pydantic, sound, stubborn
+        class Mine(pydantic.BaseModel):
+            device: str
+        print(Mine(device="cuda"), config.Config(device="cuda"))
         learner.show("cuda", device_map={"": "cuda:1"})
         sound.play(device=1, map_location="cuda")
         stubborn.fail()
     """
     result = project.run(code, paths=[packages], backend="sim")
     assert result.stdout.splitlines() == [
+        "device='cuda' {'device': 'cuda'}",
         "sim {'device_map': {'': 'sim:1'}}",
         "1 {'map_location': 'cuda'}",
     ]

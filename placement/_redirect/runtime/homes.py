@@ -24,13 +24,20 @@ def library_of(function: Any) -> str:
     if isinstance(function, torch.nn.Module):
         return ""
     if isinstance(function, type):
-        return library_of_a_member(function, "__init__", "__new__")
+        return _library_of_a_class(function)
     if isinstance(function, partial):
         return library_of(function.func)
     is_in_c = not is_dynamo_compiling() and type(function) is BuiltinMethodType
     if is_in_c and isinstance(function.__self__, Tensor):
         return "torch"
     return _if_installed(getattr(function, "__module__", None))
+
+
+@untraced
+def _library_of_a_class(kind: type) -> str:
+    """A base such as pydantic's only keeps the fields that the program's own class declares."""
+    library = library_of_a_member(kind, "__init__", "__new__")
+    return library if _if_installed(kind.__module__) or uses_torch(library) else ""
 
 
 @untraced

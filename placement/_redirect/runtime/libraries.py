@@ -72,13 +72,16 @@ def _translated(function: Any, module: str, arguments: Any, options: Any) -> tup
     by_position, declared = _parameters(function, module)
     # `checkpoint(own_function, device="cuda")` only passes it on.
     passes_on = bool(arguments) and callable(arguments[0])
+    # A library's configuration keeps whatever it is given.
+    keeps = isinstance(function, type) and not issubclass(function, torch.nn.Module)
+    takes_any = not passes_on and not (keeps and module.partition(".")[0] != "torch")
 
     def value_for(name: str, value: Any) -> Any:
         if name not in KEYWORDS and name != "device_types":
             return value
         if name in declared and isinstance(value, str):
             return _value_for(name, value, module)
-        is_meant = (name in declared or not passes_on) and uses_torch(module)
+        is_meant = (name in declared or takes_any) and uses_torch(module)
         return _value_for(name, value, module) if is_meant else value
 
     first = [value_for(name, value) for name, value in zip(by_position, arguments, strict=False)]
