@@ -14,9 +14,9 @@ KEYWORDS = DEVICE_PARAMETERS | {
     *("device_ids", "devices", "pin_memory", "pin_memory_device", "fused", "capturable"),
 }
 METHODS = frozenset(
-    {"to", "cuda", "cpu", "type", "get_device", "pin_memory", "is_pinned", "record_stream"}
+    {"to", "cuda", "cpu", "type", "get_device", "pin_memory", "is_pinned", "record_stream", "numpy"}
 )
-ATTRIBUTES = frozenset({"to", "cuda", "cpu", "is_cuda", "device", "accelerator"})
+ATTRIBUTES = frozenset({"to", "cuda", "cpu", "is_cuda", "is_cpu", "device", "accelerator"})
 OF_A_DEVICE = frozenset({"type", "index"})
 _FUNCTIONS = frozenset(
     """device Generator manual_seed fork_rng set_default_device set_default_tensor_type
@@ -60,7 +60,14 @@ def is_a_plain_literal(node: ast.AST) -> bool:
     return is_text and not re.fullmatch(r"[a-z]{2,6}", node.value)  # type: ignore[attr-defined]
 
 
-def only_casts(call: ast.Call) -> bool:
+def may_move(call: ast.Call) -> bool:
+    """Of a call of one of the methods."""
+    if last_name(call) == "numpy":
+        return bool(call.keywords)  # force=True
+    return last_name(call) not in ("to", "type") or not _only_casts(call)
+
+
+def _only_casts(call: ast.Call) -> bool:
     """`x.to(torch.half)`, `x.type(y.dtype)` and `x.to(dtype=kind)` name no device."""
     if any(keyword.arg in (None, "device") for keyword in call.keywords):
         return False

@@ -89,7 +89,7 @@ def _change_for_a_call(call: ast.Call, calls: marks.Calls) -> Any:
     if isinstance(call.func, ast.Call):
         name = ""
     if is_a_method and name in marks.METHODS:
-        return None if name in ("to", "type") and marks.only_casts(call) else _method
+        return _method if marks.may_move(call) else None
     if is_a_method and name in _STEP_HOOKS:
         return _after_a_step_mark
     if name == "str" and len(call.args) == 1 and not isinstance(call.args[0], ast.Starred):

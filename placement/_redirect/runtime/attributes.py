@@ -40,6 +40,9 @@ def seen(owner: Any, name: str) -> Any:
     if name == "is_cuda":
         data = owner.data if isinstance(owner, PackedSequence) else owner
         return _Holding(name, moves.is_cuda(data)) if isinstance(data, Tensor) else owner
+    if name == "is_cpu":
+        is_on_the_device = target.is_the_host and isinstance(owner, Tensor) and moves.is_cuda(owner)
+        return _Holding(name, False) if is_on_the_device else owner
     if name in marks.METHODS and (isinstance(owner, Tensor) or hasattr(owner, name)):
         ours = methods.stand_in(owner, name, getattr(owner, name))
         return owner if ours is None else _Holding(name, ours)

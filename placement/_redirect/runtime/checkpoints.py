@@ -81,8 +81,8 @@ class _Places(dict[Any, Any]):
         device = self._device_for(tag)
         if isinstance(device, DeviceClass) and is_the_targets(device):
             return _storage_on(storage, device)
-        if self._wanted is not None and str(device) == "cpu":
-            sides.put(storage, sides.ON_HOST)
+        if str(device) == "cpu":  # with the CPU as the device, it may have been saved from that
+            sides.put(storage, sides.UNKNOWN if self._wanted is None else sides.ON_HOST)
         return default_restore_location(storage, str(device))
 
 

@@ -21,6 +21,7 @@ _OF_A_TENSOR: dict[str, Callable[..., Any]] = {
     "pin_memory": moves.pin_memory,
     "is_pinned": moves.is_pinned,
     "record_stream": moves.record_stream,
+    "numpy": moves.numpy,
 }
 _STORAGES = (torch.UntypedStorage, torch.TypedStorage)
 

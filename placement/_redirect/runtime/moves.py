@@ -142,6 +142,10 @@ def cpu(owner: Any, move: Callable[..., Any], /, *arguments: Any, **options: Any
     return _move_module(owner, partial(move, *arguments, **options), HOST)
 
 
+def numpy(tensor: Tensor, *, force: bool = False) -> Any:
+    return (cpu(tensor, tensor.cpu) if force else tensor).numpy(force=force)
+
+
 def get_device(tensor: Tensor) -> int:
     return (as_cuda(tensor.device)[1] or 0) if is_cuda(tensor) else tensor.get_device()
 

@@ -18,7 +18,7 @@ from placement._redirect.runtime.target import target
 
 __tracebackhide__ = True
 
-ON_DEVICE, ON_HOST = "device", "host"
+ON_DEVICE, ON_HOST, UNKNOWN = "device", "host", "unknown"
 _SIDE, _IS_PINNED = "_placement_side", "_placement_is_pinned"  # torch never saves these
 
 
@@ -44,12 +44,16 @@ def _storage(value: Any) -> Any:
         return None
 
 
-def side_of(tensor: Tensor) -> str | None:
+def side_of(tensor: Tensor) -> str:
+    if is_dynamo_compiling():
+        from placement._redirect.runtime.compiled import ask_of_the_input
+
+        return ask_of_the_input(side_of, tensor) or UNKNOWN
     storage = _storage(tensor)
-    side: str | None = getattr(storage, _SIDE, None)
-    if side is None and storage is not None and not storage.resizable():
-        return ON_HOST  # NumPy or a file has the same bytes
-    return side
+    if storage is None or hasattr(storage, _SIDE):
+        return getattr(storage, _SIDE, UNKNOWN)
+    is_numpys = not (storage.resizable() or storage.is_shared())
+    return ON_HOST if is_numpys else UNKNOWN
 
 
 def put(value: Any, side: str) -> None:
@@ -63,7 +67,9 @@ def crossed(tensor: Tensor, moved: Tensor, side: str) -> Tensor:
     """`moved` is what torch made of `tensor` for a move to that side."""
     known = side_of(tensor)
     # A copy would be no leaf, and no program that works on CUDA depends on that.
-    may_be_trained = known is None and side == ON_DEVICE and tensor.requires_grad and tensor.is_leaf
+    may_be_trained = (
+        known == UNKNOWN and side == ON_DEVICE and tensor.requires_grad and tensor.is_leaf
+    )
     if known != side and not may_be_trained and tensor.device.type == "cpu":
         moved = tensor.clone() if moved is tensor else moved
     if not is_dynamo_compiling():

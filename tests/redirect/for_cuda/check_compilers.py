@@ -141,3 +141,13 @@ def test_a_symbolic_trace():
 def test_a_model_with_a_scripted_part_moves():
     model = nn.Sequential(torch.jit.script(nn.Linear(2, 2))).cuda()
     assert place_of(model[0].weight) == card()
+
+
+@pytest.mark.parametrize("part", [lambda state: state, lambda state: state[:]])
+def test_compiled_code_does_not_copy_what_is_on_the_card(part):
+    state = torch.zeros(2, device="cuda")
+    step = torch.compile(
+        lambda x: part(state).to(x.device).add_(x), backend="eager", fullgraph=True
+    )
+    step(torch.ones(2).cuda())
+    assert state.tolist() == [1, 1]

@@ -45,6 +45,7 @@ def test_a_write_on_the_card_leaves_the_hosts_tensor(move, make):
         lambda x: x.detach().to(torch.device("cpu")),
         lambda x: x.type(torch.FloatTensor),
         lambda x: torch.as_tensor(x, device="cpu"),
+        lambda x: torch.from_numpy(x.numpy(force=True)),
     ],
 )
 @pytest.mark.parametrize("make", [on_card, lambda: on_card() * 1])

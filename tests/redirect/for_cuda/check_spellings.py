@@ -114,6 +114,7 @@ def test_each_spelling_gives_a_tensor_on_the_card(make):
         lambda: isinstance(X.cuda(), torch.cuda.FloatTensor),
         lambda: not isinstance(X.cuda().long(), torch.cuda.FloatTensor),
         lambda: not X.cuda().cpu().is_cuda,
+        lambda: X.cuda().cpu().is_cpu and not X.cuda().is_cpu,
         lambda: not X.cuda().type(torch.FloatTensor).is_cuda,
         lambda: not torch.from_numpy(numpy.ones(2)).is_cuda,
         lambda: X.cuda().to("cpu").get_device() == -1,

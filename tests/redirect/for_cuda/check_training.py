@@ -240,3 +240,12 @@ def test_the_programs_own_wrapper_of_a_function_of_torchs(monkeypatch):
 
     monkeypatch.setattr(torch, "load", trusting)
     assert place_of(torch.load(saved(torch.ones(2)))) == card()
+
+
+def test_a_leaf_that_was_saved_from_the_card_is_still_there():
+    file = io.BytesIO()
+    torch.save(torch.ones(2, device="cuda", requires_grad=True), file)
+    file.seek(0)
+    leaf = torch.load(file, weights_only=False)
+    assert leaf.is_cuda
+    assert leaf.to("cuda") is leaf
