@@ -60,9 +60,10 @@ def _redirect_cuda(shell: Any, line: str) -> None:
     if word not in ("", "off"):
         raise UsageError(f"%redirect_cuda takes nothing, or `off`, and not {word!r}.")
     _stop_redirecting(shell)
-    if not word and global_chooser.default_backend().device_type != "cuda":
-        atexit.register(Job.begin("run", {"packages": []}).remove_folder)
-        _redirect.turn_on()
+    if not word and (backend := global_chooser.default_backend()).device_type != "cuda":
+        job = Job.begin("run", {"packages": [], "has_steps": backend.has_steps})
+        atexit.register(job.remove_folder)
+        _redirect.turn_on(**job.options)
         shell.ast_transformers.append(_Cells())
 
 

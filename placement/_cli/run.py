@@ -27,7 +27,8 @@ sys.path[0] = sys.argv[1]
 from placement import PlacementError
 from placement._select.chooser import global_chooser
 try:
-    print("\\ntype", global_chooser.default_backend().device_type)
+    backend = global_chooser.default_backend()
+    print("\\ntype", backend.device_type, backend.has_steps)
 except PlacementError as error:
     print("\\nerror", " ".join(str(error).split()))
 """
@@ -38,9 +39,10 @@ _OF_NO_CUDA = re.compile(r"compiled with CUDA|NVIDIA driver|No CUDA GPUs|on a CU
 def begin(packages: list[str], program: list[str]) -> Ending:
     """In the command's own process, which becomes plain Python where the device is CUDA's."""
     names = package_names(packages)
-    if _device_type() == "cuda":
+    device_type, has_steps = _ask_the_manager()
+    if device_type == "cuda":
         os.execv(sys.executable, [sys.executable, *_own_flags(), *program])
-    job = Job.begin("run", {"packages": names})
+    job = Job.begin("run", {"packages": names, "has_steps": has_steps})
     _turn_on(job)
     return Ending(job, partial(_conclude, job))
 
@@ -55,10 +57,10 @@ def _own_flags() -> list[str]:
     return flags
 
 
-def _device_type() -> str:
-    """Asked in another process, since the program may set variables before it imports torch."""
+def _ask_the_manager() -> tuple[str, bool]:
+    """In another process, since the program may set variables before it imports torch."""
     if required_backend() == "cpu":
-        return "cpu"
+        return "cpu", False
     home = os.path.dirname(os.path.dirname(PACKAGE_FOLDER))
     command = [sys.executable, "-c", _ASK_THE_MANAGER, home]
     asked = subprocess.run(
@@ -66,7 +68,8 @@ def _device_type() -> str:
     )
     answer = re.search(r"^(type|error) (.*)$", asked.stdout, re.MULTILINE)
     if answer and answer[1] == "type":
-        return answer[2]
+        device_type, has_steps = answer[2].split()
+        return device_type, has_steps == "True"
     last_words = asked.stderr.strip().rpartition("\n")[2] or f"status {asked.returncode}"
     cause = answer[2] if answer else f"The search for a device failed ({last_words})."
     raise PlacementError(f"{cause} Run `placement doctor`.")
@@ -123,7 +126,7 @@ def run_as_a_child() -> None:
 
 def _turn_on(job: Job) -> None:
     carry_into_children("run")
-    _redirect.turn_on(job.options["packages"], partial(_note_the_use, job))
+    _redirect.turn_on(**job.options, on_use=partial(_note_the_use, job))
     runner.explain_errors(_name_the_package)
 
 

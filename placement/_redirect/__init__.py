@@ -20,9 +20,12 @@ from placement._redirect import files, loaders, names, sources
 __tracebackhide__ = True
 
 
-def turn_on(packages: Iterable[str] = (), on_use: Callable[[], None] = lambda: None) -> None:
+def turn_on(
+    packages: Iterable[str], has_steps: bool, on_use: Callable[[], None] = lambda: None
+) -> None:
     """`on_use` is called when the program first puts something on the device."""
     files.rewriting.is_on, files.rewriting.packages = True, tuple(packages)
+    files.rewriting.marks_steps = has_steps
     _install()
     after_import("torch", partial(_start_the_runtime, on_use))
 
@@ -42,7 +45,8 @@ def is_used_by_a_library() -> bool:
 def _install() -> None:
     names.publish(
         **dict.fromkeys(["seen", "named", "spelled", "entered", "decorator"], _unchanged),
-        **dict.fromkeys(["is_lazy", "has_cuda_type", "device_class"], False),
+        **dict.fromkeys(["read", "before_backward"], _unchanged),
+        **dict.fromkeys(["has_cuda_type", "device_class"], False),
         class_of=type,
         call=_call,
         method=_method,
@@ -69,6 +73,8 @@ def _call(function: Any, /, *arguments: Any, **options: Any) -> Any:
 
 
 def _method(owner: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
+    if not hasattr(owner, name):
+        return partial(getattr, owner, name)
     return _call(getattr(owner, name), *arguments, **options)
 
 

@@ -16,6 +16,7 @@ from placement._errors import PACKAGE_FOLDER
 
 class _Rewriting:
     is_on = False
+    marks_steps = False
     packages: tuple[str, ...] = ()  # installed, but named with --package; in lower case
 
 

@@ -15,12 +15,11 @@ import ast
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from placement._redirect import marks
+from placement._redirect import files, marks, reads
 from placement._redirect.names import builtin_name
 
 _NEVER_RUN_AS_WRITTEN = ("annotation", "returns", "pattern", "type_params")
 _TAKING_A_VALUE = (ast.Call, ast.keyword, ast.Assign, ast.IfExp, ast.Return, ast.Dict)
-_STEP_HOOKS = {"item": "before_read", "tolist": "before_read", "backward": "before_backward"}
 
 
 class _Place(NamedTuple):
@@ -46,7 +45,18 @@ def rewrite(tree: ast.AST) -> bool:
             nodes = change(place.node)
             place.replace(*(_located(node, place.node) for node in nodes))
             has_changed = True
+    if files.rewriting.marks_steps:
+        _mark_steps(tree)
     return has_changed
+
+
+def _mark_steps(tree: ast.AST) -> None:
+    called: set[ast.AST] = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    for place in reversed(list(_places(tree))):
+        if hook := reads.hook_for(place.node, place.parent, place.field, called):
+            place.replace(
+                ast.fix_missing_locations(ast.copy_location(_hook(hook, place.node), place.node))
+            )
 
 
 def _places(tree: ast.AST) -> Iterator[_Place]:
@@ -90,8 +100,6 @@ def _change_for_a_call(call: ast.Call, calls: marks.Calls) -> Any:
         name = ""
     if is_a_method and name in marks.METHODS:
         return _method if marks.may_move(call) else None
-    if is_a_method and name in _STEP_HOOKS:
-        return _after_a_step_mark
     if name == "str" and len(call.args) == 1 and not isinstance(call.args[0], ast.Starred):
         return _spelled
     if calls.is_marked(call):
@@ -151,14 +159,6 @@ def _if_a_device(hook: str, value: ast.expr) -> ast.expr:
 
 def _entered(node: ast.withitem) -> list[ast.AST]:
     node.context_expr = _located(_hook("entered", node.context_expr), node.context_expr)
-    return [node]
-
-
-def _after_a_step_mark(node: Any) -> list[ast.AST]:
-    """`(x, is_lazy and hook())[0].item()`, which runs none of our code on other devices."""
-    mark = ast.BoolOp(ast.And(), [_builtin("is_lazy"), _hook(_STEP_HOOKS[node.func.attr])])
-    both = ast.Tuple([node.func.value, mark], ast.Load())
-    node.func.value = ast.Subscript(both, ast.Constant(0), ast.Load())
     return [node]
 
 

@@ -142,15 +142,17 @@ def test_a_plug_in_needs_nothing_more(project):
         print({f"{each.device} {each.dtype}" for each in (x, model.cuda().weight, *made)})
         for _ in range(2):
             model(x).sum().backward()
-        print(optimizer.param_groups[0]["params"][1].grad, flush=True)
+        print(optimizer.param_groups[0]["params"][1].grad.device)
         optimizer.step()
+        print(float(x), torch.ones(1).item(), 1 if x > 0 else 0)
     """
     result = project.run(code, paths=[project.folder / "plug"], backend="acme")
     assert result.stdout.splitlines() == [
         "{'acme:0 torch.float32'}",
         "step",
-        "tensor([2.], device='acme:0')",
-        "step",
+        "acme:0",
+        *["step"] * 3,
+        "1.0 1.0 1",
     ], result.stderr
     assert "float64" in result.stderr
 

@@ -73,8 +73,8 @@ def _move_tensor(tensor: Tensor, move: Callable[[], Tensor], device: Any, dtype:
     dtype = dtype if isinstance(dtype, torch.dtype) else tensor.dtype
     if dtype in DOUBLES and isinstance(device, DeviceClass) and lacks_float64(device):
         return by_the_manager(tensor.to(dtype) if tensor.is_cpu else tensor, device)
-    if steps.clock.is_needed and str(device) == "cpu" and not tensor.is_cpu:
-        steps.before_read()
+    if steps.clock.is_needed and str(device) == "cpu":
+        steps.read(tensor)
     side = sides.side_named(device)
     return sides.crossed(tensor, move(), side) if side else move()
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -23,7 +26,7 @@ def start_if_needed() -> None:
     if target.backend.has_steps:
         clock.is_needed = True
         register_optimizer_step_post_hook(_end_step)
-        names.publish(is_lazy=True, before_read=before_read, before_backward=before_backward)
+        names.publish(read=read, before_backward=before_backward)
 
 
 def _end_step(*_: object) -> None:
@@ -32,14 +35,17 @@ def _end_step(*_: object) -> None:
         target.backend.mark_step()
 
 
-def before_read() -> None:
+def read(value: Any) -> Any:
     """A read computes what it needs, but keeps none of it for the next one."""
-    _end_step()
+    if isinstance(value, Tensor) and not value.is_cpu:
+        _end_step()
+    return value
 
 
-def before_backward() -> None:
+def before_backward(loss: Any) -> Any:
     """For a loop that accumulates gradients, or has no optimizer."""
-    if not is_dynamo_compiling():
+    if isinstance(loss, Tensor) and not is_dynamo_compiling():
         if clock.has_gone_backward:
             _end_step()
         clock.has_gone_backward = True
+    return loss
