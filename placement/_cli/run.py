@@ -142,7 +142,7 @@ def _name_the_package(error: BaseException) -> None:
         installed = (frame for frame, _ in frames if not files.is_own(frame.f_code.co_filename))
         packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in installed]
         for name in reversed(packages):
-            if name not in ("torch", "placement", *sys.stdlib_module_names):
+            if name not in ("", "__main__", "torch", "placement", *sys.stdlib_module_names):
                 remedy = f"{name} is not redirected. Try `placement run --package {name}`."
                 return add_to_message(error, remedy)
     return None

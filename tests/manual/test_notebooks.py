@@ -70,10 +70,10 @@ def test_cuda_is_redirected_until_that_is_turned_off(tmp_path):
     (tmp_path / "mine.py").write_text("import torch\nprint(torch.cuda.is_available())")
     ask = "print(torch.cuda.is_available())"
     cells = ["import torch\n%load_ext placement", "%redirect_cuda of", ask, "%redirect_cuda"]
-    cells += ["%redirect_cuda", ask, "import mine", "%redirect_cuda  OFF ", ask]
+    cells += ["%redirect_cuda", ask, "import mine", "%run mine.py", "%redirect_cuda  OFF ", ask]
     outputs = execute_cells(tmp_path, *cells, allow_errors=True)
     assert "takes nothing, or `off`" in outputs[0].text
-    assert [output.text for output in outputs[1:]] == ["False\n", "True\n", "True\n", "False\n"]
+    assert [output.text for output in outputs[1:]] == ["False\n", *["True\n"] * 3, "False\n"]
 
 
 @pytest.mark.parametrize("mode", ["2", "2 --full"])

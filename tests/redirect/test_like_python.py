@@ -136,3 +136,18 @@ def test_a_run_that_never_used_the_device_says_so_and_leaves_nothing(project):
     assert UNUSED in result.stderr
     assert "--package" in result.stderr
     assert os.listdir(project.folder) == ["prog.py"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["-m", "cProfile", "prog.py"],
+        ["-m", "pdb", "-c", "continue", "-c", "quit", "prog.py"],
+        ["-m", "trace", "--listfuncs", "prog.py"],
+        ["-m", "timeit", "-n1", "CODE"],
+    ],
+)
+def test_a_tool_that_compiles_the_program_itself(words, project):
+    code = "print('names', len((lambda x: x.cuda).__code__.co_names))"
+    project.write("prog.py", code)
+    assert "names 2" in project.python(*RUN, *(word.replace("CODE", code) for word in words)).stdout
