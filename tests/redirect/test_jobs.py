@@ -193,3 +193,8 @@ def test_between_graphs_our_own_calls_are_not_compiled(project):
     """
     result = project.run(code)
     assert (result.stdout, result.stderr) == ("0\n", "")
+
+
+def test_float16_autocast_on_the_cpu_warns_that_sums_may_overflow(project):
+    result = project.run("import torch\ntorch.autocast('cuda')")
+    assert "prog.py:2: PlacementWarning: The CPU's autocast leaves sums" in result.stderr
