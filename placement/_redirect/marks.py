@@ -24,7 +24,7 @@ _FUNCTIONS = frozenset(
     autocast GradScaler is_autocast_enabled set_autocast_enabled get_autocast_gpu_dtype
     get_autocast_dtype init_process_group new_group get_backend is_nccl_available
     is_backend_available spawn start_processes data_parallel DataParallel DistributedDataParallel
-    DDP""".split()  # noqa: SIM905
+    DDP methodcaller sdpa_kernel sdp_kernel enable_math_sdp""".split()  # noqa: SIM905
 )
 _OF_THE_CALLERS_FRAME = frozenset({"exec", "eval", "compile"})
 # These compile a function for something other than torch, and would not know our names.

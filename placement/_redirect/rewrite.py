@@ -78,7 +78,8 @@ def _change_for(place: _Place, calls: marks.Calls) -> Any:
         return _entered if marks.may_be_a_device(node.context_expr) else None
     if isinstance(node, ast.JoinedStr):
         is_one_value = len(node.values) == 1 and isinstance(node.values[0], ast.FormattedValue)
-        return _spelled_in_a_string if is_one_value and place.field != "format_spec" else None
+        is_as_str = is_one_value and node.values[0].conversion in (-1, ord("s"))  # type: ignore[attr-defined]
+        return _spelled_in_a_string if is_as_str and place.field != "format_spec" else None
     if isinstance(node, ast.Call):
         return _change_for_a_call(node, calls)
     if place.field == "decorator_list":
@@ -100,7 +101,12 @@ def _change_for_a_call(call: ast.Call, calls: marks.Calls) -> Any:
         name = ""
     if is_a_method and name in marks.METHODS:
         return _method if marks.may_move(call) else None
-    if name == "str" and len(call.args) == 1 and not isinstance(call.args[0], ast.Starred):
+    if (
+        name in ("str", "format")
+        and not is_a_method
+        and len(call.args) == 1
+        and not isinstance(call.args[0], ast.Starred)
+    ):
         return _spelled
     if calls.is_marked(call):
         return _method if is_a_method and name.startswith("new") else _call

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import operator
 import sys
 from collections.abc import Callable
 from functools import cache, partial
@@ -15,10 +16,12 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.multiprocessing.spawn import spawn, start_processes
+from torch.nn.attention import sdpa_kernel
 
 from placement._redirect import marks, sources
 from placement._redirect.runtime import (
     amp,
+    attention,
     attributes,
     checkpoints,
     compilers,
@@ -43,10 +46,17 @@ def _set_default_device(function: Any, device: Any) -> None:
     function(devices.real(device))
 
 
+def _method_caller(function: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
+    if name not in marks.METHODS:
+        return function(name, *arguments, **options)
+    return lambda owner: method(owner, name, *arguments, **options)()
+
+
 # Compiled code may call these. Ours takes the place of each.
 _TRACEABLE: tuple[tuple[Any, Any], ...] = (
     (torch.device, devices.make_device),
     (torch.autocast, amp.autocast),
+    (sdpa_kernel, partial(attention.sdpa_kernel, sdpa_kernel)),
     (torch.is_autocast_enabled, amp.is_autocast_enabled),
     (torch.get_autocast_dtype, amp.get_autocast_dtype),
     (torch.get_autocast_gpu_dtype, amp.get_autocast_dtype),
@@ -71,6 +81,9 @@ _WRAPPED: list[tuple[Any, Any]] = [
     (nn.DataParallel.__init__, parallel.init_data_parallel),
     (nn.parallel.data_parallel, parallel.data_parallel),
     (nn.parallel.DistributedDataParallel.__init__, parallel.init_distributed),
+    (torch.backends.cuda.sdp_kernel, attention.sdp_kernel),
+    (torch.backends.cuda.enable_math_sdp, attention.enable_math_sdp),
+    (operator.methodcaller, _method_caller),
     (spawn, groups.launch),
     (start_processes, groups.launch),
 ]

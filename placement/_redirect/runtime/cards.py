@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from placement._core.device import Device
 
 __tracebackhide__ = True
+
+_FIELDS = {
+    **{name: name for name in ("name", "total_memory", "warp_size", "shared_memory_per_block")},
+    "multi_processor_count": "compute_units",
+    "is_integrated": "integrated",
+}
 
 
 def card_for(device: Any) -> Device:
@@ -89,21 +95,21 @@ def refuse_capability(*_: object, **__: object) -> NoReturn:
     )
 
 
-@dataclass(frozen=True)
-class _Properties:
-    name: str
-    total_memory: int | None
-    multi_processor_count: int | None
-    warp_size: int | None
-    is_integrated: bool | None
+class _Properties(SimpleNamespace):
+    """It has only what the device reports."""
 
-    major = minor = property(refuse_capability)
+    def __getattr__(self, name: str) -> Any:
+        if name in ("major", "minor"):
+            refuse_capability()
+        if name in _FIELDS:
+            target.refuse(f"The property {name}", "The device reports none, so use a constant.")
+        raise AttributeError(f"The properties of {target.backend.name} have no {name!r}.")
 
 
 def get_device_properties(device: Any = None) -> _Properties:
     info = card_for(device).info()
-    facts = info.total_memory, info.compute_units, info.warp_size, info.integrated
-    return _Properties(info.name, *facts)
+    facts = {name: getattr(info, field) for name, field in _FIELDS.items()}
+    return _Properties(**{name: fact for name, fact in facts.items() if fact is not None})
 
 
 @untraced

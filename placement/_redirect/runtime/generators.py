@@ -10,14 +10,26 @@ import torch
 
 from placement._errors import warn_once
 from placement._redirect.runtime.cards import card_for
-from placement._redirect.runtime.devices import index_in, real, real_type
+from placement._redirect.runtime.devices import (
+    DeviceClass,
+    index_in,
+    is_the_targets,
+    real,
+    real_type,
+)
 from placement._redirect.runtime.target import target
 
 __tracebackhide__ = True
 
 
 def make_generator(kind: Any, device: Any = "cpu") -> Any:
-    return kind(real(device))
+    chosen = real(device)
+    try:
+        return kind(chosen)
+    except RuntimeError:
+        if not (isinstance(chosen, DeviceClass) and is_the_targets(chosen)):
+            raise
+    target.refuse("A generator of the device's", "Draw on the CPU, and move the result.")
 
 
 def seed_everything(function: Any, seed: int) -> Any:

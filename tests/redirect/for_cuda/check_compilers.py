@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.jit import script
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from truth import card, not_on, place_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -151,3 +152,13 @@ def test_compiled_code_does_not_copy_what_is_on_the_card(part):
     )
     step(torch.ones(2).cuda())
     assert state.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_attention_with_only_one_of_cudas_kernels(is_compiled):
+    def attend(x):
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    attend = torch.compile(attend, backend="eager") if is_compiled else attend
+    assert attend(torch.ones(1, 1, 8, 8, device="cuda")).mean().item() == 1

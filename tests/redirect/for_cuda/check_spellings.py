@@ -1,6 +1,7 @@
 import argparse
 import functools
 import importlib
+import operator
 import types
 
 import numpy
@@ -62,6 +63,7 @@ MAKERS = [
     lambda: getattr(X, "cuda")(),  # noqa: B009
     lambda: functools.partial(torch.zeros, device=NAME)(2),
     lambda: functools.partial(X.to, NAME)(),
+    lambda: operator.methodcaller("to", NAME)(X),
     lambda: torch.zeros(2, **{"device": INDEX}),  # noqa: PIE804
     lambda: torch.zeros_like(X, device=NAME),
     lambda: torch.tensor([1], device=X.cuda().device.type),
@@ -108,7 +110,8 @@ def test_each_spelling_gives_a_tensor_on_the_card(make):
         lambda: X.cuda().device.index == X.cuda().get_device() == torch.cuda.current_device() == 0,
         lambda: torch.device("cuda").index is None,
         lambda: str(X.cuda().device) == f"{torch.device(NAME)}" == "cuda:0",
-        lambda: str(torch.device("cuda")) == "cuda",
+        lambda: str(torch.device("cuda")) == format(torch.device("cuda")) == "cuda",
+        lambda: f"{torch.device('cuda')!r}".startswith("device("),
         lambda: str(X.cuda().cpu().device) == torch.device("cpu").type == "cpu",
         lambda: X.cuda().type() == "torch.cuda.FloatTensor",
         lambda: isinstance(X.cuda(), torch.cuda.FloatTensor),
