@@ -37,7 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("doctor", help=about, description=about)
     running, simulating = _add_run(commands), _add_simulate(commands)
     ours, program = _split_off_a_program(list(sys.argv[1:] if argv is None else argv))
-    arguments = parser.parse_args(ours)
+    arguments, unknown = parser.parse_known_args(ours)
+    if unknown:
+        commands.choices.get(arguments.command, parser).error(
+            f"unrecognized arguments: {' '.join(unknown)}"
+        )
 
     if arguments.command and arguments.json:
         parser.error(f"--json goes with the list of devices, not with {arguments.command}")

@@ -149,7 +149,8 @@ def _name_the_package(error: BaseException) -> None:
 
 
 def _conclude(job: Job) -> bool:
-    if not (Path(job.folder, "used").exists() or _redirect.is_used_by_a_library()):
+    has_crashed = hasattr(sys, "last_value")  # and so may not have got that far
+    if not (has_crashed or Path(job.folder, "used").exists() or _redirect.is_used_by_a_library()):
         say(
             "placement: the program's own files never used the device. If an installed package "
             "chooses it for them, name that package with --package."

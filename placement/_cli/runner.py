@@ -33,6 +33,7 @@ def run_program(program: list[str], compile_: Callable[..., Any] = compile) -> i
         error.__traceback__ = _from_the_program_on(error.__traceback__)
         _hide_our_frames(error)
         _explain(error)  # the program may have put in a hook of its own
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
         sys.excepthook(type(error), error, error.__traceback__)
         return -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     return 0
@@ -90,6 +91,12 @@ def _hide_our_frames(error: BaseException) -> None:
             variables = entry.tb_frame.f_globals
             if not (variables.get("__name__") or "").startswith("placement._redirect"):
                 kept.append(entry)
+            while (
+                kept
+                and kept[-1] is not entry
+                and "<frozen importlib" in kept[-1].tb_frame.f_code.co_filename
+            ):
+                kept.pop()  # as Python does for an error in compiling a module
             entry = entry.tb_next
         each.__traceback__ = None
         for entry in reversed(kept):

@@ -29,6 +29,8 @@ def outcome(result):
         f"import os; os.kill(os.getpid(), {int(signal.SIGTERM)})",
         "raise KeyboardInterrupt",
         "def f(:",
+        "open('bad.py', 'w').write('def f(:')\nimport bad",
+        "import traceback\ntry: None.cuda()\nexcept Exception: traceback.print_exc()",
         "x = None\n(x\n   .to('cuda'))",
         "def f(device): 1 / 0\nf(\n  device='cuda',\n)",
         "try: None.device\nexcept Exception as error: raise ValueError from error",
@@ -120,6 +122,7 @@ def test_an_installed_package_is_redirected_only_if_it_is_named(where, project):
     ("words", "message"),
     [
         ([], "name a script"),
+        (["-c", "1"], "usage: placement run"),
         (["absent.py"], "there is no script 'absent.py'"),
         (["--package", "pytets", "-m", "this"], "Did you mean 'pytest'?"),
         (["--package", "Torch", "-m", "this"], "cannot name torch"),
@@ -151,3 +154,7 @@ def test_a_tool_that_compiles_the_program_itself(words, project):
     code = "print('names', len((lambda x: x.cuda).__code__.co_names))"
     project.write("prog.py", code)
     assert "names 2" in project.python(*RUN, *(word.replace("CODE", code) for word in words)).stdout
+
+
+def test_a_crash_is_not_blamed_on_a_package(project):
+    assert UNUSED not in project.run("import missing").stderr
