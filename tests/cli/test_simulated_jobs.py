@@ -189,3 +189,12 @@ def test_it_refuses_beside_a_real_gpu(tmp_path):
 def test_the_fixture_and_the_function_pass_nothing_to_children(sim):
     code = "import torch; print(hasattr(torch, 'sim'))"
     assert subprocess.check_output([sys.executable, "-c", code], env=environment()) == b"False\n"
+
+
+def test_the_compiler_loads_after_the_default_tensor_type_has_been_set(simulate):
+    code = """
+        import torch
+        torch.set_default_tensor_type("torch.cuda.FloatTensor")
+        import torch._dynamo
+    """
+    assert simulate(code, *AS_CUDA).returncode == 0

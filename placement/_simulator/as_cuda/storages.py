@@ -7,6 +7,7 @@ import tempfile
 import uuid
 import weakref
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -130,6 +131,7 @@ def _tensor_types() -> None:
         set_default_type(chosen.on_cpu if is_default else chosen)
         if is_default or was_default:
             set_default_device("cuda" if is_default else None)
+            import_module("torch._dynamo")  # as it loads, it checks that this is torch's own
             replace(Tensor, __new__=staticmethod(new_tensor))
 
     replace(_C, _set_default_tensor_type=set_default)
