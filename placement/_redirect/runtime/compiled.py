@@ -23,9 +23,10 @@ def ask_of_the_input(question: Callable[[Tensor], Any], tensor: Tensor) -> Any:
 
 def _find_the_input(context: Any) -> None:
     traced = context.get_local("tensor").as_proxy().node.meta["example_value"]
+    shares_bytes = vars(torch._C)["_is_alias_of"]
     inputs = (node.meta for node in context.graph().nodes if "grapharg" in node.meta)
     tensors = (each for each in inputs if isinstance(each.get("example_value"), Tensor))
-    same = (each for each in tensors if torch._C._is_alias_of(each["example_value"], traced))
+    same = (each for each in tensors if shares_bytes(each["example_value"], traced))
     _found[0] = next((each["grapharg"].example for each in same), None)
 
 

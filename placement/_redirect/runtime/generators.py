@@ -27,9 +27,9 @@ def make_generator(kind: Any, device: Any = "cpu") -> Any:
     try:
         return kind(chosen)
     except RuntimeError:
-        if not (isinstance(chosen, DeviceClass) and is_the_targets(chosen)):
-            raise
-    target.refuse("A generator of the device's", "Draw on the CPU, and move the result.")
+        if isinstance(chosen, DeviceClass) and is_the_targets(chosen):
+            target.refuse("A generator of the device's", "Draw on the CPU, and move the result.")
+        raise
 
 
 def seed_everything(function: Any, seed: int) -> Any:

@@ -242,6 +242,7 @@ def test_the_programs_own_wrapper_of_a_function_of_torchs(monkeypatch):
     assert place_of(torch.load(saved(torch.ones(2)))) == card()
 
 
+@not_on("xla", "torch cannot load its leaves")
 def test_a_leaf_that_was_saved_from_the_card_is_still_there():
     file = io.BytesIO()
     torch.save(torch.ones(2, device="cuda", requires_grad=True), file)
