@@ -1,8 +1,7 @@
-"""Copies the next batches on a side stream while the current step runs. Uses no thread."""
+"""`prefetch`, whose result stands in for the loader."""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -10,9 +9,7 @@ import torch
 
 from placement._core.device import Device
 from placement._core.render import quoted
-from placement._move import move
 from placement._move.options import Options, checked_options
-from placement._move.touched import TouchedTensors
 from placement._select.chooser import global_chooser
 from placement._select.ids import UNSET, DeviceId, either
 
@@ -32,9 +29,9 @@ def prefetch(
 ) -> _Prefetcher[_Batch]:
     """Yield the same batches on a device, with the next `depth` of them already on their way.
 
-    A `DataLoader`'s workers send their small tensors together, which is many times faster. The
-    loader advances on the caller's thread, and its attributes are passed on. The other options
-    are as in `to_device`.
+    A `DataLoader`'s workers send small tensors together, and large ones in shared memory that is
+    used again, which is many times faster. The loader advances on the caller's thread, and its
+    attributes are passed on. The other options are as in `to_device`.
     """
     if isinstance(depth, bool) or not isinstance(depth, int):
         raise TypeError(f"depth is a whole number of batches, not {depth!r}.")
@@ -45,29 +42,24 @@ def prefetch(
     device_id = either(device_id, device)
     target = global_chooser.device(device_id)
     options = checked_options(target, dtype, False, skip_keys, keep_dtype, arrays)
-    return _Prefetcher(batches, device_id, target, depth, options)
+    return _Prefetcher(_Request(batches, device_id, depth, options, {}))
 
 
-class _InFlight(NamedTuple):
-    batch: Any
-    source: Any  # kept, since it may be device memory that the side stream is still reading
-    arrived: Any  # an event
-    touched: TouchedTensors
+class _Request(NamedTuple):
+    batches: Any
+    device_id: DeviceId
+    depth: int
+    options: Options
+    side_streams: dict[Device, Any]  # one for all epochs, since the allocator caches by stream
 
 
 class _Prefetcher(Generic[_Batch]):
-    def __init__(
-        self,
-        batches: Iterable[_Batch],
-        device_id: DeviceId,
-        target: Device,
-        depth: int,
-        options: Options,
-    ) -> None:
-        self._batches, self._target, self._depth = batches, target, depth
-        self._device_id, self._options = device_id, options
-        # One for all epochs, because the allocator caches memory by stream.
-        self._side_stream: Any = None
+    """Every attribute is the loader's, to read and to write."""
+
+    __request: _Request
+
+    def __init__(self, request: _Request) -> None:
+        vars(self)["_Prefetcher__request"] = request
 
     def __getattr__(self, name: str) -> Any:
         if name in ("state_dict", "load_state_dict"):
@@ -75,95 +67,49 @@ class _Prefetcher(Generic[_Batch]):
                 f"prefetch has no {name}: its loader is ahead of the loop, so a saved position "
                 "would skip batches. To resume exactly, iterate the loader and call to_device."
             )
-        if name.startswith("_"):
+        if name.startswith(("__", "_Prefetcher")):
             raise AttributeError(f"The result of prefetch has no attribute {name!r}.")
-        return getattr(self._batches, name)
+        return getattr(self.__request.batches, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if self.__is_the_loaders(name):
+            setattr(self.__request.batches, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self.__is_the_loaders(name):
+            delattr(self.__request.batches, name)
+        else:
+            super().__delattr__(name)
+
+    def __is_the_loaders(self, name: str) -> bool:
+        """A list or a generator has no room for a new one."""
+        batches = self.__request.batches
+        return not name.startswith("__") and (
+            hasattr(batches, "__dict__") or hasattr(batches, name)
+        )
 
     def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
+        return len(self.__request.batches)
 
     def __bool__(self) -> bool:
-        return bool(self._batches) if hasattr(self._batches, "__len__") else True
+        batches = self.__request.batches
+        return bool(batches) if hasattr(batches, "__len__") else True
 
     def __iter__(self) -> Iterator[_Batch]:
+        from placement._prefetch.epoch import Ahead, Epoch, one_by_one
         from placement._prefetch.workers import iterate
 
-        # Not when it is made, since a program may fork in between.
-        self._target.backend.refuse_if_forked()
-        global_chooser.start(self._target.backend)
-        if self._target.is_gone:
-            self._target = global_chooser.destination(self._device_id)
-        source = iterate(self._batches)
-        return self._ahead(source) if self._target.streams else self._one_by_one(source)
-
-    def _one_by_one(self, source: Iterator[_Batch]) -> Iterator[_Batch]:
-        for batch in source:
-            yield move(batch, self._target, self._options)
-            self._target.backend.mark_step()
-
-    def _ahead(self, source: Iterator[_Batch]) -> Iterator[_Batch]:
-        if self._side_stream is None:
-            with self._target.as_current():
-                self._side_stream = self._target.streams.Stream(device=self._target.torch_device)
-        queue: deque[_InFlight] = deque()
-        ending: list[Exception] = []  # held back until the batches before it are out
-        try:
-            while True:
-                while not ending and len(queue) <= self._depth:
-                    if queue:
-                        with self._target.as_current():
-                            self._let_loader_reuse_memory(queue[-1])
-                    try:
-                        queue.append(self._start(next(source)))
-                    except Exception as error:
-                        ending.append(error)
-                if queue:
-                    yield self._hand_over(queue.popleft())
-                    self._target.backend.mark_step()
-                elif isinstance(ending[0], StopIteration):
-                    return
-                else:
-                    raise ending.pop()
-        finally:
-            ending.clear()  # its traceback holds this frame
-            del source  # so that a DataLoader's workers end even while an error is being handled
-            if queue:
-                with self._target.as_current():
-                    self._side_stream.synchronize()
-                queue.clear()
-
-    def _start(self, source: _Batch) -> _InFlight:
-        streams, side, touched = self._target.streams, self._side_stream, TouchedTensors()
-        with self._target.as_current():
-            # The loader itself may have queued work on the consumer's stream.
-            side.wait_stream(self._target.current_stream())
-            with streams.stream(side):
-                batch = move(
-                    source, self._target, self._options._replace(non_blocking=True), touched
-                )
-            arrived = streams.Event()
-            arrived.record(side)
-        return _InFlight(batch, source, arrived, touched)
-
-    def _let_loader_reuse_memory(self, last: _InFlight) -> None:
-        """A driver reads pinned memory late, and the loader's next batch may overwrite it."""
-        if not last.arrived.query() and any(
-            tensor.is_cpu and tensor.is_pinned() for tensor in _dense(last.touched.sources)
-        ):
-            last.arrived.synchronize()
-
-    def _hand_over(self, flight: _InFlight) -> Any:
-        device = self._target.torch_device
-        with self._target.as_current():
-            consumer = self._target.current_stream()
-            consumer.wait_event(flight.arrived)
-            for tensor in _dense(flight.touched.results):
-                if tensor.device == device:
-                    # Or the allocator may hand it to the side stream while the step reads it.
-                    tensor.record_stream(consumer)
-        return flight.batch
-
-
-def _dense(tensors: list[torch.Tensor]) -> Iterator[torch.Tensor]:
-    # Others cannot be recorded. They are safe on the stream that the side stream waits for.
-    return (t for t in tensors if t.layout is torch.strided and not t.is_nested)
+        batches, device_id, depth, options, side_streams = self.__request
+        # Not when it is made, since a program may fork or call `set_device` in between.
+        target = global_chooser.destination(device_id)
+        target.backend.refuse_if_forked()
+        options = checked_options(target, *options)
+        source = iterate(batches, depth)
+        if not target.streams:
+            return Epoch(source, one_by_one(source, target, options))
+        if target not in side_streams:
+            with target.as_current():
+                side_streams[target] = target.streams.Stream(device=target.torch_device)
+        return Epoch(source, Ahead(target, options, depth, side_streams[target]).outcomes(source))

@@ -10,9 +10,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from placement import prefetch, where
+from tests.prefetch.loaders import as_it_is, loader_of
 from tests.support import Box, run_code
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -26,26 +27,6 @@ class Record:
 
 class Pixels(torch.Tensor):
     pass
-
-
-class Made(Dataset):
-    def __init__(self, make, length=4):
-        self.make, self.length = make, length
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return self.make(index)
-
-
-def as_it_is(batch):
-    return batch
-
-
-def loader_of(make, kind=DataLoader, **options):
-    options = {"batch_size": None, "num_workers": 1, "collate_fn": as_it_is} | options
-    return kind(Made(make), **options)
 
 
 def odd_batch(index):
@@ -166,11 +147,15 @@ def test_a_loaders_own_running_workers_are_used():
     assert set(loader) == set(prefetch(loader))
 
 
-def test_the_loader_is_not_changed():
-    loader = loader_of(draws, persistent_workers=True)
-    before = dict(vars(loader))
-    list(prefetch(loader))
-    assert vars(loader) == before
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_loader_changes_only_as_its_own_epoch_would_change_it(persistent):
+    def changed(wrap):
+        loader = loader_of(draws, persistent_workers=persistent)
+        before = dict(vars(loader))
+        list(wrap(loader))
+        return [name for name, value in vars(loader).items() if value is not before[name]]
+
+    assert changed(prefetch) == changed(as_it_is)
 
 
 def test_a_subclass_keeps_its_own_count():

@@ -1,0 +1,126 @@
+"""Shared memory that a worker lends to the main process, and uses again when it is given back.
+
+New shared memory costs far more than a copy: each page is zeroed, faulted in twice and freed.
+A slab is a memfd, which does not count against `/dev/shm`. Each side maps it once, and holds no
+file open. Its first byte says whether it is lent: the worker sets that, and the borrower clears it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import threading
+import weakref
+from functools import cache
+from multiprocessing.reduction import DupFd
+from typing import Any, NamedTuple
+
+import torch
+from torch import UntypedStorage
+
+_HEADER_BYTES = 4096  # a whole page, so that the data stays aligned
+
+
+@cache
+def are_possible() -> bool:
+    try:
+        _Slab(0, 1).close_file()
+    except (AttributeError, OSError, RuntimeError):  # no memfd, or no /proc
+        return False
+    return True
+
+
+class Mapping:
+    """One process's view of a slab."""
+
+    def __init__(self, file: int) -> None:
+        size = os.fstat(file).st_size
+        self._memory = UntypedStorage.from_file(f"/proc/self/fd/{file}", True, size)
+        self.is_lent = ctypes.c_bool.from_address(self._memory.data_ptr())
+        self.address = self._memory.data_ptr() + _HEADER_BYTES
+
+    def lease(self, size: int) -> tuple[UntypedStorage, object]:
+        """A storage of exactly this size, and an object that lives while its bytes can be read."""
+        lease: Any = (ctypes.c_uint8 * size).from_address(self.address)
+        lease.mapping = self
+        storage = torch.frombuffer(lease, dtype=torch.uint8).untyped_storage()
+        # `share_memory_` gives a storage other bytes, while an earlier `.numpy()` reads these.
+        vars(storage)["_placement_lease"] = lease
+        return storage, lease
+
+
+class Loan(NamedTuple):
+    slab: int
+    size: int
+    file: Any  # only the first time, since handing one over is slow
+
+
+class _Slab:
+    def __init__(self, number: int, size: int) -> None:
+        self.number, self.last_used = number, 0
+        self.capacity = size + size // 4  # pages that are never touched cost nothing
+        self._file = open(os.memfd_create("placement"), "r+b", buffering=0)  # noqa: SIM115
+        self._file.truncate(_HEADER_BYTES + self.capacity)
+        self.mapping = Mapping(self._file.fileno())
+        self._lease: Any = lambda: None
+
+    @property
+    def is_being_filled(self) -> bool:
+        return self._lease() is not None
+
+    def can_take(self, size: int) -> bool:
+        """Not one that is much smaller, which would keep all its pages alive."""
+        fits = size <= self.capacity <= 3 * size
+        return fits and not (self.is_being_filled or self.mapping.is_lent)
+
+    def storage(self, size: int) -> UntypedStorage:
+        storage, lease = self.mapping.lease(size)
+        self._lease = weakref.ref(lease)
+        return storage
+
+    def loan(self, size: int) -> Loan:
+        self.mapping.is_lent.value = True
+        file = None if self._file.closed else DupFd(self._file.fileno())
+        self.close_file()
+        return Loan(self.number, size, file)
+
+    def close_file(self) -> None:
+        self._file.close()
+
+
+class Pool:
+    """A worker's slabs. Its loop takes some to stack into, and its queue's thread to copy into."""
+
+    def __init__(self, patience: int) -> None:
+        """A slab that none of the last `patience` batches has used is forgotten, lent or not."""
+        self._patience, self._batches_sent = patience, 0
+        self._by_address: dict[int, _Slab] = {}
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+
+    def new_storage(self, size: int) -> UntypedStorage:
+        """Never waits for a slab, since the main process may keep every batch."""
+        with self._lock:
+            free = [slab for slab in self._by_address.values() if slab.can_take(size)]
+            slab = min(free, key=lambda each: each.capacity, default=None)
+            if slab is None:
+                slab = _Slab(next(self._numbers), size)
+                self._by_address[slab.mapping.address] = slab
+            slab.last_used = self._batches_sent
+            return slab.storage(size)
+
+    def holds(self, storage: UntypedStorage) -> bool:
+        return storage.data_ptr() in self._by_address
+
+    def lend(self, storages: list[UntypedStorage]) -> tuple[list[Loan], list[int]]:
+        """For one batch, in the order in which they are sent. Also lists the slabs to remember."""
+        with self._lock:
+            loans = [self._by_address[each.data_ptr()].loan(each.nbytes()) for each in storages]
+            self._batches_sent += 1
+            oldest = self._batches_sent - self._patience
+            self._by_address = {
+                address: slab
+                for address, slab in self._by_address.items()
+                if slab.last_used >= oldest or slab.is_being_filled
+            }
+            return loans, [slab.number for slab in self._by_address.values()]

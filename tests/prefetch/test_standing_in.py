@@ -1,0 +1,121 @@
+"""Where a program treats the result of `prefetch` as it would the loader."""
+
+import copy
+import gc
+import multiprocessing
+import os
+import threading
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from placement import prefetch, set_device
+from tests.prefetch.loaders import loader_of
+
+
+def corrupt_at_odd_places(index):
+    if index % 2:
+        raise OSError("corrupt")
+    return torch.tensor(index)
+
+
+def outcomes(batches):
+    iterator, seen = iter(batches), []
+    while True:
+        try:
+            seen.append(next(iterator).item())
+        except StopIteration:
+            return seen
+        except (OSError, KeyboardInterrupt) as error:
+            seen.append(type(error))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_epoch_goes_on_after_a_bad_sample(workers, device):
+    loader = loader_of(corrupt_at_odd_places, length=6, num_workers=workers)
+    assert outcomes(prefetch(loader, device)) == [0, OSError, 2, OSError, 4, OSError]
+
+
+def test_so_it_does_on_the_cpu():
+    assert outcomes(prefetch(loader_of(corrupt_at_odd_places), "cpu")) == [0, OSError, 2, OSError]
+
+
+def test_ctrl_c_comes_at_once_and_loses_no_batch_that_was_fetched(streamed):
+    def interrupted(index):
+        if index == 1:
+            raise KeyboardInterrupt
+        return torch.tensor(index)
+
+    loader = loader_of(interrupted, num_workers=0)
+    assert outcomes(prefetch(loader, streamed)) == [KeyboardInterrupt, 0, 2, 3]
+
+
+def test_a_batch_that_cannot_be_sent_is_an_error_and_not_a_hang():
+    batches = iter(prefetch(loader_of(lambda index: index or threading.Lock(), timeout=60)))
+    with pytest.raises(TypeError, match="cannot pickle"):
+        next(batches)
+    assert list(batches) == [1, 2, 3]
+
+
+def test_a_write_reaches_the_loader():
+    wrapped = prefetch(DataLoader(range(4), batch_size=2))
+    wrapped.collate_fn = sum
+    assert list(wrapped) == [1, 5]
+
+
+def test_a_write_that_the_loader_refuses_is_refused():
+    with pytest.raises(ValueError, match="should not be set"):
+        prefetch(DataLoader(range(4))).batch_size = 2
+
+
+@pytest.mark.parametrize("make", [list, DataLoader])
+@pytest.mark.parametrize("name", ["label", "_batches"])
+def test_a_new_attribute_is_read_back_and_deleted(make, name):
+    wrapped = prefetch(make([1]))
+    setattr(wrapped, name, "mine")
+    assert (getattr(wrapped, name), len(copy.copy(wrapped))) == ("mine", 1)
+    delattr(wrapped, name)
+    assert not hasattr(wrapped, name)
+
+
+@pytest.mark.parametrize("is_on_the_wrapper", [True, False])
+def test_clearing_the_iterator_restarts_persistent_workers(is_on_the_wrapper):
+    loader = loader_of(lambda _: os.getpid(), persistent_workers=True)
+    wrapped = prefetch(loader)
+    before = set(wrapped)
+    (wrapped if is_on_the_wrapper else loader)._iterator = None
+    assert set(wrapped).isdisjoint(before)
+
+
+def test_the_iterator_has_the_length_of_the_loaders(device):
+    batches = iter(prefetch(DataLoader(range(6), batch_size=2), device))
+    assert (len(batches), len(list(batches)), len(batches)) == (3, 3, 3)
+
+
+def test_the_iterator_can_be_closed(device):
+    batches = iter(prefetch((torch.ones(1) for _ in range(9)), device))
+    next(batches)
+    batches.close()
+    assert list(batches) == []
+
+
+def test_with_no_id_each_epoch_follows_the_default_device(sim):
+    wrapped, fixed = prefetch([torch.ones(1)]), prefetch([torch.ones(1)], 0)
+    assert [batch.device for batch in wrapped] == [sim[0]]
+    set_device(1)
+    assert [batch.device for batch in (*wrapped, *fixed)] == [sim[1], sim[0]]
+
+
+@pytest.mark.parametrize("taken", [0, 1])
+def test_workers_end_with_a_dropped_iterator_and_need_no_collection(taken, device):
+    before = multiprocessing.active_children()
+    batches = iter(prefetch(loader_of(corrupt_at_odd_places), device))
+    gc.disable()
+    try:
+        for _ in range(taken):
+            next(batches)
+        del batches
+        assert set(multiprocessing.active_children()) <= set(before)
+    finally:
+        gc.enable()
