@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import timeit
 from typing import Any, NamedTuple
@@ -38,6 +39,11 @@ def ratio(ours: list[float], theirs: list[float]) -> Ratio:
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     low, median, high = statistics.quantiles(ratios, n=4)
     return Ratio(median, low, high)
+
+
+def two_digits(number: float) -> str:
+    rounded = float(f"{number:.2g}")
+    return f"{rounded:,.{max(0, 1 - math.floor(math.log10(rounded)))}f}"
 
 
 def microseconds(times: list[float]) -> str:
