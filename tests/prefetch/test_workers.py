@@ -120,6 +120,14 @@ def process_id(index):
     return os.getpid()
 
 
+def ends_soon(worker):
+    """Where the collector takes the loader, torch kills the worker, and does not wait for it."""
+    for child in multiprocessing.active_children():
+        if child.pid == worker:
+            child.join(30)
+    return worker not in [child.pid for child in multiprocessing.active_children()]
+
+
 class CollatingItself(DataLoader):
     def __init__(self, *args, **options):
         super().__init__(*args, **options | {"collate_fn": self.collate})
@@ -139,7 +147,7 @@ def test_persistent_workers_last_as_long_as_their_loader(kind):
     (worker,) = {*prefetch(loader), *prefetch(loader)}
     del loader
     gc.collect()
-    assert worker not in [child.pid for child in multiprocessing.active_children()]
+    assert ends_soon(worker)
 
 
 def test_a_loaders_own_running_workers_are_used():
@@ -240,7 +248,7 @@ def test_persistent_workers_end_with_an_owner_whose_methods_they_run():
 
     (worker,) = set(prefetch(Trainer().loader))
     gc.collect()
-    assert worker not in [child.pid for child in multiprocessing.active_children()]
+    assert ends_soon(worker)
 
 
 def test_a_subclass_may_forward_attributes_and_use_its_collate_fn():
