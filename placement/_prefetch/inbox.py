@@ -39,9 +39,8 @@ class Inbox:
         return storages
 
     def keep_only(self, workers: set[int]) -> None:
-        self._by_worker = {
-            pid: each for pid, each in self._by_worker.copy().items() if pid in workers
-        }
+        for worker in set(self._by_worker) - workers:  # in place, beside a pinning thread
+            self._by_worker.pop(worker, None)
 
 
 def _borrowed(mappings: dict[int, Mapping], loan: Loan) -> UntypedStorage:

@@ -107,10 +107,7 @@ class _Packer:
         return _from_a_slab, (self._in_a_slab(self._pool, storage),)
 
     def _in_a_slab(self, pool: Pool, storage: UntypedStorage) -> int:
-        if not pool.holds(storage):
-            source, storage = storage, pool.new_storage(storage.nbytes())
-            ctypes.memmove(storage.data_ptr(), source.data_ptr(), source.nbytes())
-        self.in_slabs.append(storage)
+        self.in_slabs.append(pool.slab_with(storage))
         return len(self.in_slabs) - 1
 
 

@@ -19,6 +19,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import UntypedStorage
 
+from placement._prefetch.heap import Heap
+
+_LEASE = "_placement_lease"
 _HEADER_BYTES = 4096  # a whole page, so that the data stays aligned
 
 
@@ -26,9 +29,18 @@ _HEADER_BYTES = 4096  # a whole page, so that the data stays aligned
 def are_possible() -> bool:
     try:
         _Slab(0, 1).close_file()
-    except (AttributeError, OSError, RuntimeError):  # no memfd, or no /proc
+    except (AttributeError, OSError, RuntimeError, TypeError):  # no memfd, or no /proc
         return False
     return True
+
+
+def _new_memfd() -> int:
+    """From the C library, since conda's Python has no `os.memfd_create`."""
+    close_on_exec = 1
+    file: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"placement", close_on_exec)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 class Mapping:
@@ -46,7 +58,7 @@ class Mapping:
         lease.mapping = self
         storage = torch.frombuffer(lease, dtype=torch.uint8).untyped_storage()
         # `share_memory_` gives a storage other bytes, while an earlier `.numpy()` reads these.
-        vars(storage)["_placement_lease"] = lease
+        setattr(storage, _LEASE, lease)
         return storage, lease
 
 
@@ -60,7 +72,7 @@ class _Slab:
     def __init__(self, number: int, size: int) -> None:
         self.number, self.last_used = number, 0
         self.capacity = size + size // 4  # pages that are never touched cost nothing
-        self._file = open(os.memfd_create("placement"), "r+b", buffering=0)  # noqa: SIM115
+        self._file = open(_new_memfd(), "r+b", buffering=0)  # noqa: SIM115
         self._file.truncate(_HEADER_BYTES + self.capacity)
         self.mapping = Mapping(self._file.fileno())
         self._lease: Any = lambda: None
@@ -97,6 +109,7 @@ class Pool:
         self._patience, self._batches_sent = patience, 0
         self._by_address: dict[int, _Slab] = {}
         self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._heap, self._largest_copy = Heap(), 0
 
     def new_storage(self, size: int) -> UntypedStorage:
         """Never waits for a slab, since the main process may keep every batch."""
@@ -109,11 +122,18 @@ class Pool:
             slab.last_used = self._batches_sent
             return slab.storage(size)
 
-    def holds(self, storage: UntypedStorage) -> bool:
-        return storage.data_ptr() in self._by_address
+    def slab_with(self, storage: UntypedStorage) -> UntypedStorage:
+        """The storage itself if it is one of ours, and otherwise a copy."""
+        if hasattr(storage, _LEASE) and storage.data_ptr() in self._by_address:
+            return storage
+        size = storage.nbytes()
+        copy, self._largest_copy = self.new_storage(size), max(size, self._largest_copy)
+        ctypes.memmove(copy.data_ptr(), storage.data_ptr(), size)
+        return copy
 
     def lend(self, storages: list[UntypedStorage]) -> tuple[list[Loan], list[int]]:
         """For one batch, in the order in which they are sent. Also lists the slabs to remember."""
+        self._heap.after_a_batch(self._largest_copy)
         with self._lock:
             loans = [self._by_address[each.data_ptr()].loan(each.nbytes()) for each in storages]
             self._batches_sent += 1

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from placement._prefetch import slabs
-from placement._prefetch.collation import Collator
+from placement._prefetch.collation import collate_in_slabs
 from placement._prefetch.inbox import Inbox
 from placement._prefetch.parcels import Parcel
 from placement._walk.type_info import TYPES
@@ -54,7 +54,7 @@ class _Sender:
 
     def __init__(self, function: Callable[[Any], Any], patience: int) -> None:
         vars(self).update(_function=function, _patience=patience, _main_process=os.getpid())
-        vars(self).update(_inbox=Inbox(), _collator=None)
+        vars(self).update(_inbox=Inbox(), _pool=None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # pickle asks before there is a function
@@ -67,7 +67,8 @@ class _Sender:
     def __call__(self, samples: Any) -> Any:
         if os.getpid() == self._main_process:
             return self._function(samples)
-        if self._collator is None:
-            pool = slabs.Pool(self._patience) if slabs.are_possible() else None
-            vars(self)["_collator"] = Collator(self._function, pool)
-        return Parcel(self._collator(samples), self._collator.pool, self._inbox.name)
+        if self._pool is None and slabs.are_possible():
+            vars(self)["_pool"] = slabs.Pool(self._patience)
+        if self._function is default_collate:
+            return Parcel(collate_in_slabs(samples, self._pool), self._pool, self._inbox.name)
+        return Parcel(self._function(samples), self._pool, self._inbox.name)

@@ -17,7 +17,7 @@ from placement import prefetch
 from tests.prefetch.loaders import loader_of
 from tests.support import environment, run_code
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 LENGTH = 2**16  # of float32, which is twice what travels in the pickle
 
 
@@ -136,24 +136,22 @@ def test_a_copy_that_does_not_wait_has_its_own_batch(streamed):
     assert [copy[-1].item() for copy in copies] == list(range(30))
 
 
-def test_a_function_that_joins_tensors_gives_what_it_would():
+def test_two_tensors_over_one_array_have_their_own_lives():
     def collate(samples):
-        images = [
-            each.view(1, 4, 128, 128).to(memory_format=torch.channels_last) for each in samples
-        ]
-        grown = torch.stack(samples).resize_(3, LENGTH)[:2]
-        return [
-            torch.cat(images),
-            torch.stack(samples, 1),
-            torch.cat([samples[0].double(), samples[1]]),
-            grown,
-        ]
+        array = torch.stack(samples).numpy()
+        return torch.from_numpy(array), torch.from_numpy(array[0])
 
-    def described(batches):
-        return [[(t.stride(), t.dtype, t.sum().item()) for t in batch] for batch in batches]
+    loader = loader_of(even, length=40, batch_size=2, collate_fn=collate)
+    kept = [first for _, first in prefetch(loader)]
+    assert [first[-1].item() for first in kept] == list(range(0, 40, 2))
 
-    loader = loader_of(even, batch_size=2, collate_fn=collate)
-    assert described(prefetch(loader)) == described(loader)
+
+def test_a_workers_memory_stays_bounded_while_very_large_batches_vary():
+    def make(index):
+        return torch.ones((33 + index * 7 % 16) * 2**18), psutil.Process().memory_info().rss
+
+    sizes = [resident for _, resident in prefetch(loader_of(make, length=30))]
+    assert max(sizes) - sizes[0] < 14 * 48 * 2**20
 
 
 def test_memory_stays_bounded_while_shapes_grow():
@@ -190,7 +188,7 @@ loader = torch.utils.data.DataLoader(range(3), None, num_workers=1, collate_fn=m
 print([(int(a[-1]), int(b[-1]), c.tolist()) for a, b, c in prefetch(loader, "cpu")])
 """
 EXPECTED = f"{[(index, index, [1.0, 1.0]) for index in range(3)]}\n"
-NO_MEMFD = "import os; del os.memfd_create\n"
+NO_MEMFD = "import ctypes, torch; ctypes.CDLL.memfd_create = lambda *_: -1\n"
 
 
 def test_without_memfd_batches_travel_as_torch_sends_them():
