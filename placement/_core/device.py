@@ -81,6 +81,7 @@ class Device:
         self.async_is_safe = all(hasattr(module, name) for name in _STREAM_CALLS)
         self.streams: Any = module if self.async_is_safe else None
         self.packs = backend.packs and self.async_is_safe
+        self.queues_uploads = backend.queues_uploads and self.async_is_safe
 
     @staticmethod
     def of_no_vendor(device: torch.device) -> Device:
@@ -242,6 +243,7 @@ class Backend:
     counting_starts_it = False  # too early for `init_process_group`
     has_streams = True
     packs = False
+    queues_uploads = True  # a blocking move may queue its uploads, and wait once
 
     def __init__(self, device_type: str | None = None) -> None:
         if device_type:

@@ -42,9 +42,11 @@ def move(
         except (plain.NotPlain, RecursionError):
             pass
         else:
-            device, queues, last = target.torch_device, target.async_is_safe, None
+            device, queues, last = target.torch_device, target.queues_uploads, None
             is_few = len(tensors) < MIN_TENSORS and not touched and target.has_float64
-            if queues and not options.non_blocking:
+            if options.non_blocking:
+                queues = target.async_is_safe
+            elif queues:
                 # One blocking upload, at the end, waits for all that was queued before it.
                 last = tensors[next(reversed(tensors))]
                 is_few = is_few and last.is_cpu and not last.is_sparse and last.numel() > 0

@@ -55,6 +55,9 @@ class Intel(Backend):
     maker = GPUVendor.Intel
     device_class, kind, dlpack_code = _IntelDevice, "gpu", DLDeviceType.kDLOneAPI
     kernels = (KernelBackend.triton,)
+    # Each queued upload of pageable memory takes a pinned block of its size, which stays cached
+    # (intel/torch-xpu-ops: src/ATen/native/xpu/Copy.cpp).
+    queues_uploads = False
     clues = Clues(
         visibility=("ZE_AFFINITY_MASK",),
         visibility_entry=r"\d+(\.\d+)*",

@@ -40,7 +40,7 @@ class Copier:
         self.target = target
         # Never true for the CPU, where it would hand out data that hasn't arrived.
         self.non_blocking = bool(non_blocking) and target.async_is_safe
-        self._queues = target.async_is_safe and not non_blocking and not _is_being_transformed()
+        self._queues = target.queues_uploads and not non_blocking and not _is_being_transformed()
         self._streams: list[Any] = []  # on which such uploads are under way
         self._spill = spill
         self._shared: dict[Goal, IdentityDict[Tensor, Tensor]] = {}
