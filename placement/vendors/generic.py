@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +15,30 @@ from placement._dlpack import DLDeviceType
 from placement._info import GPUVendor
 
 
+class _GenericDevice(Device):
+    """torch does not check an outside module's signatures, and a generator may be only a stub."""
+
+    def rng_state(self) -> Any:
+        state = self._call_for_this_device("get_rng_state")
+        return state if isinstance(state, (torch.Tensor, int)) else None  # torchax gives []
+
+    def set_rng_state(self, state: Any) -> None:
+        self._call_for_this_device("set_rng_state", state)
+
+    def _call_for_this_device(self, function: str, *arguments: Any) -> Any:
+        try:
+            inspect.signature(getattr(self.backend.module, function)).bind(*arguments, self.index)
+        except TypeError:
+            return self.backend.call(function, *arguments)
+        except (AttributeError, ValueError):  # it is missing, or native code with no signature
+            pass
+        return self.backend.call(function, *arguments, self.index)
+
+
 class Generic(Backend):
     """Whatever has taken torch's slot for outside backends."""
+
+    device_class = _GenericDevice
 
     def __init__(self, device_type: str) -> None:
         super().__init__(device_type)
