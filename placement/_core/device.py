@@ -55,13 +55,18 @@ class Clues(NamedTuple):
     visibility: tuple[str, ...] = ()  # environment variables that hide devices
     visibility_entry: str = r"\d+"
     owns: Callable[[machine.Chip], bool] | None = None  # the chips that users expect it to use
+    # Built-in chips, which count only where it owns none and torch is built for them.
+    falls_back_on: Callable[[machine.Chip], bool] | None = None
     drivers: tuple[str, ...] = ()  # kernel drivers that give access to those
     device_node: str | None = None
     container_option: str = ""
     remedy: str = "Install the vendor's build of torch and its package, at matching versions."
 
     def chips(self) -> list[machine.Chip]:
-        return list(filter(self.owns, machine.pci_chips() or ())) if self.owns else []
+        for counts in filter(None, (self.owns, self.falls_back_on)):
+            if chips := list(filter(counts, machine.pci_chips() or ())):
+                return chips
+        return []
 
 
 class Device:

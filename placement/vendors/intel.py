@@ -45,9 +45,12 @@ class _IntelDevice(Device):
         }
 
 
+def _is_gpu(chip: machine.Chip) -> bool:
+    return chip.maker == 0x8086 and chip.device_class >> 16 == 0x03
+
+
 def _is_discrete_gpu(chip: machine.Chip) -> bool:
-    is_display = chip.device_class >> 16 == 0x03
-    return chip.maker == 0x8086 and is_display and not chip.address.endswith(":00:02.0")
+    return _is_gpu(chip) and not chip.address.endswith(":00:02.0")
 
 
 class Intel(Backend):
@@ -62,6 +65,7 @@ class Intel(Backend):
         visibility=("ZE_AFFINITY_MASK",),
         visibility_entry=r"\d+(\.\d+)*",
         owns=_is_discrete_gpu,
+        falls_back_on=lambda chip: _is_gpu(chip) and _is_xpu_build(),
         drivers=("i915", "xe"),
         device_node="/dev/dri/renderD*",
         container_option="--device /dev/dri",

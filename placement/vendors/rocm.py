@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from placement._core.device import GPU_DTYPES, Clues, Device, read_once
+from placement._core.machine import Chip
 from placement._core.render import printable
 from placement._dlpack import DLDeviceType
 from placement._errors import Fault, warn_once
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 # CDNA, and RDNA from its third generation, have bfloat16 matrix instructions.
 _FAST_BFLOAT16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+_STRIX_HALO = 0x1586  # integrated, but people buy it to run models
+# Smaller integrated chips that ROCm builds have kernels for (pytorch#167299, pytorch#179653).
+_LAPTOP_GPUS = (0x150E, 0x15BF)  # Strix Point, Phoenix
 _AMDSMI_IS_MISSING = (
     "torch.cuda.device_count() raises NameError, as this torch takes nvidia-ml-py for amdsmi "
     "(pytorch#133259). The runtime was asked instead, which breaks a later fork. Install amdsmi, "
@@ -96,6 +100,16 @@ class _RocmDevice(Device):
         return super().kernel_backends() + if_jax_has("jax_rocm60_plugin", "jax_rocm7_plugin")
 
 
+def _is_made_for_compute(chip: Chip) -> bool:
+    # AMD numbers its discrete cards in this range, and its integrated chips outside it.
+    is_discrete = 0x6600 <= chip.model < 0x7800
+    return chip.maker == 0x1002 and chip.computes and (is_discrete or chip.model == _STRIX_HALO)
+
+
+def _is_laptop_gpu(chip: Chip) -> bool:
+    return chip.maker == 0x1002 and chip.model in _LAPTOP_GPUS
+
+
 class Rocm(CudaLike):
     name, maker, builds = "rocm", GPUVendor.AMD, ("hip", "dtk")
     device_class, dlpack_code, packs = _RocmDevice, DLDeviceType.kDLROCM, True
@@ -109,8 +123,8 @@ class Rocm(CudaLike):
         self.clues = Clues(
             visibility=("ROCR_VISIBLE_DEVICES", numbering),  # the first filters before the second
             visibility_entry=r"\d+|GPU-\w+",
-            # AMD numbers its discrete cards in this range, and its integrated chips outside it.
-            owns=lambda c: c.maker == 0x1002 and c.computes and 0x6600 <= c.model < 0x7800,
+            owns=_is_made_for_compute,
+            falls_back_on=lambda chip: _is_laptop_gpu(chip) and self.is_installed(),
             drivers=("amdgpu",),
             device_node="/dev/kfd",
             container_option="--device /dev/kfd --device /dev/dri",

@@ -1,0 +1,86 @@
+"""Machines from vendors' bug reports: each gets its own remedy, and a healthy one no warning.
+
+`test_causes.py` shows that the doctor prints the warning's words, so few of these start it.
+"""
+
+import os
+
+import pytest
+
+from placement import PlacementWarning, get_device
+from tests.fakes import stacks
+from tests.fakes.host import AMD, INTEL
+from tests.support import CPU
+
+pytestmark = pytest.mark.filterwarnings("error::placement.PlacementWarning")
+
+STRIX_HALO, STRIX_POINT, RAPHAEL = 0x1586, 0x150E, 0x164E
+BUILDS = {
+    "cpu": stacks.cpu_only,
+    "cuda": lambda patch: stacks.cuda(patch, []),
+    "rocm": lambda patch: stacks.rocm(patch, free=()),
+    "xpu": lambda patch: stacks.xpu(patch, count=0),
+}
+
+
+def the_warning():
+    with pytest.warns(PlacementWarning) as caught:
+        get_device()
+    (warning,) = caught
+    return str(warning.message)
+
+
+# Built-in GPUs
+
+
+@pytest.mark.parametrize("build", ["cpu", "cuda"])
+def test_strix_halo_needs_a_rocm_build(build, host, monkeypatch):
+    host.plug_in(AMD, STRIX_HALO, driver="amdgpu")
+    BUILDS[build](monkeypatch)
+    assert "Install a ROCm build" in the_warning()
+
+
+@pytest.mark.parametrize("model", [STRIX_HALO, STRIX_POINT])
+def test_a_built_in_radeon_is_left_out_of_a_container(model, host, monkeypatch):
+    host.plug_in(AMD, model, driver="amdgpu")
+    host.touch("/.dockerenv")
+    BUILDS["rocm"](monkeypatch)
+    assert "--device /dev/kfd" in the_warning()
+
+
+@pytest.mark.parametrize(
+    ("model", "build"), [(RAPHAEL, "rocm"), (RAPHAEL, "cpu"), (STRIX_POINT, "cuda")]
+)
+def test_a_small_radeon_earns_no_warning(model, build, host, monkeypatch):
+    host.plug_in(AMD, model, driver="amdgpu")
+    BUILDS[build](monkeypatch)
+    assert get_device() == CPU
+
+
+@pytest.fixture
+def locked_built_in_arc(host, monkeypatch):
+    host.plug_in(INTEL, 0x7D55, driver="i915", address="0000:00:02.0")
+    host.touch("/dev/dri/renderD128")
+    access = os.access  # root may open anything
+    monkeypatch.setattr(
+        os, "access", lambda path, *a, **k: "renderD" not in str(path) and access(path, *a, **k)
+    )
+
+
+def test_a_built_in_arc_may_not_be_opened(locked_built_in_arc, monkeypatch):
+    BUILDS["xpu"](monkeypatch)
+    assert "Join the group" in the_warning()
+
+
+@pytest.mark.parametrize("build", ["cpu", "cuda", "rocm"])
+def test_a_built_in_arc_matters_to_no_other_build(build, locked_built_in_arc, host, monkeypatch):
+    host.install("intel_extension_for_pytorch", version="1.13.0")
+    monkeypatch.syspath_prepend(host.site)
+    BUILDS[build](monkeypatch)
+    assert get_device() == CPU
+
+
+def test_a_discrete_arc_is_judged_before_a_built_in_one(locked_built_in_arc, host, monkeypatch):
+    host.plug_in(INTEL, 0xE20B)
+    BUILDS["xpu"](monkeypatch)
+    assert "the driver is missing" in the_warning()
