@@ -60,6 +60,8 @@ class Clues(NamedTuple):
     drivers: tuple[str, ...] = ()  # kernel drivers that give access to those
     device_node: str | None = None
     container_option: str = ""
+    # WSL hides a GPU's maker, so set this only where installing the stack shows that one is meant.
+    wsl_remedy: str = ""
     remedy: str = "Install the vendor's build of torch and its package, at matching versions."
 
     def chips(self) -> list[machine.Chip]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path("/")
+WSL_NODE = "/dev/dxg"
 
 
 class Chip(NamedTuple):
@@ -53,6 +54,12 @@ def device_nodes(pattern: str) -> list[Path]:
 def in_container() -> bool:
     markers = (".dockerenv", "run/.containerenv", ".singularity.d")
     return "KUBERNETES_SERVICE_HOST" in os.environ or any((ROOT / m).exists() for m in markers)
+
+
+def has_gpu_of_windows() -> bool:
+    """Whether this is WSL 2 with a GPU. It shows every maker's as Microsoft's 3D controller."""
+    on_the_bus = any((chip.maker, chip.model) == (0x1414, 0x008E) for chip in pci_chips() or ())
+    return on_the_bus or bool(device_nodes(WSL_NODE))
 
 
 def has_package(name: str) -> bool:

@@ -94,6 +94,8 @@ def _without_devices(backend: Backend, reason: str | None) -> Status:
         fault = Fault(cause, backend.clues.remedy, saw_hardware=True)
     if not fault and chips:
         fault = _unused_hardware(backend, chips, reason, installed)
+    if not fault and installed and not reason:
+        fault = _unused_in_wsl(backend)
     if fault:
         return _broken(backend, fault)
     return Status(backend, "absent", reason or "the software is installed, and finds no device")
@@ -113,7 +115,7 @@ def _unused_hardware(
             f"{found}, but the driver is missing" + (f" ({instead} holds it)" if instead else ""),
             f"Install {maker}'s driver and reboot.",
         )
-    if fault := _unreachable_node(backend, found):
+    if fault := _unreachable_node(backend.clues.device_node, backend.clues.container_option, found):
         return fault
     if variable := _variable_to_blame(backend, len(chips)):
         return Fault(
@@ -125,6 +127,17 @@ def _unused_hardware(
         f"Check that {maker}'s own tools see it, that the driver is recent enough for this torch, "
         "and on a cluster that the job asked for a device.",
     )
+
+
+def _unused_in_wsl(backend: Backend) -> Fault | None:
+    if not (backend.clues.wsl_remedy and machine.has_gpu_of_windows()):
+        return None
+    node, found = machine.WSL_NODE, "WSL has a GPU"
+    fault = _unreachable_node(node, f"--device {node}", found) or Fault(
+        f"{found} ({node}) and {describe_torch()}, but it finds no device", backend.clues.wsl_remedy
+    )
+    fault.saw_hardware = True
+    return fault
 
 
 def _variable_to_blame(backend: Backend, count: int) -> str | None:
@@ -140,8 +153,7 @@ def _variable_to_blame(backend: Backend, count: int) -> str | None:
     return next(named, variables[-1] if variables else None)
 
 
-def _unreachable_node(backend: Backend, found: str) -> Fault | None:
-    node, option = backend.clues.device_node, backend.clues.container_option
+def _unreachable_node(node: str | None, option: str, found: str) -> Fault | None:
     if node is None:
         return None
     nodes = machine.device_nodes(node)

@@ -69,6 +69,8 @@ class Intel(Backend):
         drivers=("i915", "xe"),
         device_node="/dev/dri/renderD*",
         container_option="--device /dev/dri",
+        wsl_remedy="If the GPU is Intel's, update its driver in Windows, and install Intel's "
+        "Level Zero runtime inside WSL.",
         remedy="Install an XPU build of torch: https://pytorch.org/get-started/locally/",
     )
 

@@ -34,6 +34,11 @@ _AMDSMI_COUNTS_NONE = (
     "amdsmi counts no device, though the runtime does (pytorch#186516). The runtime was asked "
     "instead, which breaks a later fork. Uninstall amdsmi, or install the one made for this torch."
 )
+_IN_WSL = (
+    "If the GPU is AMD's, follow the WSL guide at https://rocm.docs.amd.com/projects/radeon-ryzen. "
+    "From ROCm 7.2.1, install librocdxg and set HSA_ENABLE_DXG_DETECTION=1. With an older one, "
+    "replace the libhsa-runtime64.so in torch/lib with the one in /opt/rocm/lib."
+)
 
 
 class _RocmDevice(Device):
@@ -128,6 +133,7 @@ class Rocm(CudaLike):
             drivers=("amdgpu",),
             device_node="/dev/kfd",
             container_option="--device /dev/kfd --device /dev/dri",
+            wsl_remedy=_IN_WSL,
             remedy="Install a ROCm build of torch: https://pytorch.org/get-started/locally/",
         )
 

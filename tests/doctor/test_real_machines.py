@@ -84,3 +84,37 @@ def test_a_discrete_arc_is_judged_before_a_built_in_one(locked_built_in_arc, hos
     host.plug_in(INTEL, 0xE20B)
     BUILDS["xpu"](monkeypatch)
     assert "the driver is missing" in the_warning()
+
+
+# WSL 2
+
+
+@pytest.mark.parametrize(("build", "remedy"), [("rocm", "librocdxg"), ("xpu", "Level Zero")])
+def test_a_build_for_a_gpu_finds_none_in_wsl(build, remedy, host, monkeypatch):
+    host.become_wsl()
+    BUILDS[build](monkeypatch)
+    assert remedy in the_warning()
+
+
+@pytest.mark.parametrize("node", [True, False])
+def test_wsl_is_never_asked_for_the_node_of_native_linux(node, host, monkeypatch):
+    host.become_wsl(node=node)
+    host.touch("/.dockerenv")
+    BUILDS["rocm"](monkeypatch)
+    warning = the_warning()
+    assert "/dev/kfd" not in warning
+    assert ("--device /dev/dxg" in warning) == (not node)
+
+
+@pytest.mark.parametrize("build", ["cpu", "cuda"])
+def test_the_default_wheels_earn_no_warning_in_wsl(build, host, monkeypatch):
+    host.become_wsl()
+    BUILDS[build](monkeypatch)
+    assert get_device() == CPU
+
+
+def test_a_gpu_may_be_hidden_in_wsl(host, monkeypatch):
+    host.become_wsl()
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "-1")
+    BUILDS["rocm"](monkeypatch)
+    assert get_device() == CPU

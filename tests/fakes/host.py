@@ -20,6 +20,12 @@ class Host:
         if driver:
             (folder / "driver").symlink_to(f"../../../bus/pci/drivers/{driver}")
 
+    def become_wsl(self, *, node=True):
+        """WSL 2 shows any maker's GPU as one chip of Microsoft's (microsoft/WSL#9821)."""
+        self.plug_in(0x1414, 0x008E, driver="dxgkrnl", device_class=0x030200)
+        if node:
+            self.touch("/dev/dxg")
+
     def touch(self, path, text=""):
         file = self.root / path.lstrip("/")
         file.parent.mkdir(parents=True, exist_ok=True)
