@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from importlib import import_module
@@ -54,6 +54,8 @@ class Clues(NamedTuple):
     package: str | None = None  # importing it registers the device type with torch
     visibility: tuple[str, ...] = ()  # environment variables that hide devices
     visibility_entry: str = r"\d+"
+    # Variables with a grammar of their own, and for each what finds the fault in its value.
+    selectors: Mapping[str, Callable[[str], Fault | None]] = {}
     owns: Callable[[machine.Chip], bool] | None = None  # the chips that users expect it to use
     # Built-in chips, which count only where it owns none and torch is built for them.
     falls_back_on: Callable[[machine.Chip], bool] | None = None

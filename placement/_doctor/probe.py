@@ -40,6 +40,7 @@ def _survey() -> dict[str, Any]:
 
     plugins = [{"name": e.name, "task": f"plug-in {e.name}"} for e in plugin_entries()]
     stacks = built_in_stacks()
+    clues = [stack[0].clues for stack in stacks]
     built_in = [
         {"name": stack[0].name, "task": stack[0].name}
         if stack[0].is_installed() or _is_required(stack)
@@ -48,7 +49,7 @@ def _survey() -> dict[str, Any]:
     ]
     return {
         "torch": describe_torch(),
-        "variables": sorted({name for stack in stacks for name in stack[0].clues.visibility}),
+        "variables": sorted({name for c in clues for name in (*c.visibility, *c.selectors)}),
         "backends": [*plugins, *built_in, _examine([Cpu()])],
     }
 

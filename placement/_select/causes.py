@@ -95,7 +95,8 @@ def _without_devices(backend: Backend, reason: str | None) -> Status:
     if not fault and chips:
         fault = _unused_hardware(backend, chips, reason, installed)
     if not fault and installed and not reason:
-        fault = _unused_in_wsl(backend)
+        has_no_bus = machine.pci_chips() is None  # on Windows, any machine may have the hardware
+        fault = _unused_in_wsl(backend) or (_selector(backend) if has_no_bus else None)
     if fault:
         return _broken(backend, fault)
     return Status(backend, "absent", reason or "the software is installed, and finds no device")
@@ -117,6 +118,8 @@ def _unused_hardware(
         )
     if fault := _unreachable_node(backend.clues.device_node, backend.clues.container_option, found):
         return fault
+    if fault := _selector(backend):
+        return fault
     if variable := _variable_to_blame(backend, len(chips)):
         return Fault(
             f"{found}, but {variable}={os.environ[variable]!r} selects none that torch can use",
@@ -133,11 +136,19 @@ def _unused_in_wsl(backend: Backend) -> Fault | None:
     if not (backend.clues.wsl_remedy and machine.has_gpu_of_windows()):
         return None
     node, found = machine.WSL_NODE, "WSL has a GPU"
-    fault = _unreachable_node(node, f"--device {node}", found) or Fault(
+    fault = _unreachable_node(node, f"--device {node}", found) or _selector(backend)
+    fault = fault or Fault(
         f"{found} ({node}) and {describe_torch()}, but it finds no device", backend.clues.wsl_remedy
     )
     fault.saw_hardware = True
     return fault
+
+
+def _selector(backend: Backend) -> Fault | None:
+    for variable, fault_in in backend.clues.selectors.items():
+        if variable in os.environ and (fault := fault_in(os.environ[variable])):
+            return fault
+    return None
 
 
 def _variable_to_blame(backend: Backend, count: int) -> str | None:

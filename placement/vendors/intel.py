@@ -13,6 +13,7 @@ from placement._dlpack import DLDeviceType
 from placement._errors import Fault
 from placement._info import GPUVendor, KernelBackend
 from placement.vendors.cuda_like import describe_torch, quiet_count
+from placement.vendors.sycl import SELECTOR, selector_fault
 
 _EXTENSION = "intel-extension-for-pytorch"
 
@@ -64,6 +65,7 @@ class Intel(Backend):
     clues = Clues(
         visibility=("ZE_AFFINITY_MASK",),
         visibility_entry=r"\d+(\.\d+)*",
+        selectors={SELECTOR: selector_fault},
         owns=_is_discrete_gpu,
         falls_back_on=lambda chip: _is_gpu(chip) and _is_xpu_build(),
         drivers=("i915", "xe"),

@@ -8,6 +8,7 @@ import os
 import pytest
 
 from placement import PlacementWarning, get_device
+from tests.doctor.test_causes import run_doctor
 from tests.fakes import stacks
 from tests.fakes.host import AMD, INTEL
 from tests.support import CPU
@@ -118,3 +119,45 @@ def test_a_gpu_may_be_hidden_in_wsl(host, monkeypatch):
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "-1")
     BUILDS["rocm"](monkeypatch)
     assert get_device() == CPU
+
+
+# ONEAPI_DEVICE_SELECTOR
+
+
+@pytest.fixture
+def idle_arc(host, monkeypatch):
+    host.plug_in(INTEL, 0x56A0, driver="i915")
+    host.touch("/dev/dri/renderD128")
+    BUILDS["xpu"](monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        *[(v, "is malformed") for v in ("level_zero:gpu:0", "level_zero", "0", "")],
+        *[(v, "selects no Level Zero") for v in ("opencl:*", "*:cpu", "!*:gpu", "*:*;!*:*")],
+        *[(v, "may leave no GPU") for v in ("level_zero:3", "!level_zero:0")],
+    ],
+)
+def test_a_selector_that_leaves_no_gpu_is_named(value, cause, idle_arc, monkeypatch):
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", value)
+    assert f"ONEAPI_DEVICE_SELECTOR={value!r} {cause}" in the_warning()
+
+
+@pytest.mark.parametrize(
+    "value", ["level_zero:0,1", "LEVEL_ZERO:GPU", "opencl:gpu;level_zero:*", "!opencl:*", "!*:cpu"]
+)
+def test_a_sound_selector_is_not_blamed(value, idle_arc, monkeypatch):
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", value)
+    assert "ONEAPI" not in the_warning()
+
+
+def test_a_selector_is_no_fault_without_a_gpu(monkeypatch):
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "opencl:cpu")
+    BUILDS["xpu"](monkeypatch)
+    assert get_device() == CPU
+
+
+def test_the_doctor_lists_a_selector(host):
+    report = run_doctor(host, status=0, ONEAPI_DEVICE_SELECTOR="opencl:*")
+    assert "ONEAPI_DEVICE_SELECTOR='opencl:*'" in report.splitlines()
