@@ -12,6 +12,8 @@ from pathlib import Path
 
 from placement._errors import PlacementError
 
+_CHECKSUM_BYTES = 32
+
 
 @contextmanager
 def in_the_cache() -> Iterator[Path]:
@@ -27,21 +29,40 @@ def in_the_cache() -> Iterator[Path]:
 
 
 def cached(name: str, inputs: object, build: Callable[[Path], object]) -> Path:
-    """The file that `build` writes. It is called only if no process has had the same `inputs`."""
+    """The file that `build` writes. It is called unless an intact one has the same `inputs`.
+
+    The file ends in a checksum, which the loader of a library ignores and `content_of` removes.
+    """
     from filelock import FileLock
 
     digest = hashlib.sha256(ascii(inputs).encode()).hexdigest()[:24]
     with in_the_cache() as folder:
         file = folder / f"{digest}-{name}"
-        if file.exists():
+        if _is_intact(file):
             return file
         with FileLock(file.with_suffix(".lock")):
-            if not file.exists():
+            if not _is_intact(file):
                 # Renamed when whole, since readers don't take the lock.
                 unfinished = file.with_suffix(".partial")
                 build(unfinished)
+                with unfinished.open("r+b") as stream:
+                    stream.write(hashlib.sha256(stream.read()).digest())
                 unfinished.replace(file)
     return file
+
+
+def content_of(file: Path) -> bytes:
+    """What `build` wrote to a file that `cached` gave."""
+    return file.read_bytes()[:-_CHECKSUM_BYTES]
+
+
+def _is_intact(file: Path) -> bool:
+    """Asked before loading, since a damaged library can kill the process that loads it."""
+    try:
+        data = file.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(data[:-_CHECKSUM_BYTES]).digest() == data[-_CHECKSUM_BYTES:]
 
 
 def compiler(needed_by: str) -> list[str]:

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from placement._core.build import cached
+from placement._core.build import cached, content_of
 from placement._errors import CompileError
 
 if TYPE_CHECKING:
@@ -74,8 +74,8 @@ def build(source: Source, compiler: Compiler) -> Binary:
         binary = _compile(source, compiler)  # we would not notice a change in the author's headers
     else:
         inputs = (text, options, source.fast_math, compiler.target, compiler.identity)
-        file = cached("kernel.json", inputs, lambda to: _store(_compile(source, compiler), to))
-        code, names = json.loads(file.read_text())
+        file = cached("kernel.bin", inputs, lambda to: _store(_compile(source, compiler), to))
+        code, names = json.loads(content_of(file))
         binary = Binary(base64.b64decode(code), names)
     _keep(source, f"{compiler.target}.bin", binary.code)
     return binary

@@ -135,6 +135,22 @@ def test_two_processes_that_start_at_once_compile_once(tmp_path):
 
 
 @needs_simulator
+def test_a_truncated_build_is_compiled_again(tmp_path, monkeypatch):
+    compiler = tmp_path / "compiler"
+    compiler.write_text(f"""#!/bin/sh
+        while [ "$1" != -o ]; do shift; done
+        cp {build.compiled_library()} "$2"
+    """)
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    library = build.compiled_library()
+    whole = library.read_bytes()
+    library.write_bytes(whole[: len(whole) // 2])
+    assert build.compiled_library().read_bytes() == whole
+
+
+@needs_simulator
 def test_the_fixture_does_nothing_until_asked_and_then_cleans_up(tmp_path):
     (tmp_path / "test_mine.py").write_text("""
 import sys

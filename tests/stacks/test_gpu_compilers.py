@@ -58,3 +58,12 @@ def test_a_card_newer_than_the_compiler_gets_ptx():
 def test_the_hip_runtime_has_the_calls_that_we_make(function):
     runtime = Path(os.environ["ROCM_PATH"], "lib/libamdhip64.so")
     assert f" T {function}@" in subprocess.check_output(["nm", "-D", runtime], text=True)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_a_truncated_binary_is_built_again(arch, tmp_path):
+    program = Program("__global__ void f(int* x) {}")
+    program.compile_for(arch)
+    (file,) = tmp_path.glob("placement/*.bin")
+    os.truncate(file, 100)
+    assert program.compile_for(arch).startswith(b"\x7fELF")
