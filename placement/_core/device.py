@@ -62,6 +62,7 @@ class Clues(NamedTuple):
     drivers: tuple[str, ...] = ()  # kernel drivers that give access to those
     device_node: str | None = None
     container_option: str = ""
+    busy_remedy: str = ""  # where a device serves one process at a time
     # WSL hides a GPU's maker, so set this only where installing the stack shows that one is meant.
     wsl_remedy: str = ""
     remedy: str = "Install the vendor's build of torch and its package, at matching versions."
@@ -296,7 +297,7 @@ class Backend:
         if package and machine.has_package(package):
             import_module(package)
         if self.module is None:
-            raise RuntimeError(f"importing {package} did not add torch.{self.device_type}")
+            raise ImportError(f"importing {package} did not add torch.{self.device_type}")
         count = int(self.module.device_count())
         return count if count and self.module.is_available() else 0
 

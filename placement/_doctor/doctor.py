@@ -105,7 +105,8 @@ def _probed(backend: dict[str, Any], environment: dict[str, str]) -> dict[str, A
         "name": backend["name"],
         "state": "broken",
         "cause": f"its probe failed: {failure}",
-        "remedy": "Check that its driver, its package and torch are versions made for each other.",
+        "remedy": "Check that its driver, its package and torch are versions made for each other, "
+        "and that no other process holds the device.",
         "installed": True,
         "devices": [],
         "faults": [],

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import re
+from traceback import walk_tb
 from typing import Literal, NamedTuple
 
 import torch
@@ -56,8 +57,7 @@ def examine(stack: Stack, *, required: bool = False) -> Status:
     except Fault as fault:
         return _broken(backend, fault)
     except BaseException as error:  # vendors' packages call exit() as they load
-        cause = "; ".join(filter(None, (_version_mismatch(backend), first_cause(error))))
-        return _broken(backend, malformed_visibility(backend) or Fault(cause, backend.clues.remedy))
+        return _broken(backend, malformed_visibility(backend) or _fault_behind(error, backend))
 
 
 def start(status: Status) -> Status:
@@ -70,6 +70,22 @@ def start(status: Status) -> Status:
         status = _broken(backend, fault)
     backend.has_started = True
     return status
+
+
+def _fault_behind(error: BaseException, backend: Backend) -> Fault:
+    clues, said, mismatch = backend.clues, first_cause(error), _version_mismatch(backend)
+    cause = f"{mismatch}; {said}" if mismatch else said
+    if mismatch or not _is_from_the_runtime(error) or not (chips := clues.chips()):
+        return Fault(cause, clues.remedy)
+    # The software has loaded, so to install it again would mend nothing.
+    if fault := _out_of_reach(backend, chips):
+        return Fault(f"{fault.cause}; {cause}", fault.remedy)
+    return Fault(cause, _last_resort(backend))
+
+
+def _is_from_the_runtime(error: BaseException) -> bool:
+    in_an_import = any(f.f_code.co_name == "<module>" for f, _ in walk_tb(error.__traceback__))
+    return isinstance(error, RuntimeError) and not in_an_import
 
 
 def _broken(backend: Backend, fault: Fault) -> Status:
@@ -105,30 +121,42 @@ def _without_devices(backend: Backend, reason: str | None) -> Status:
 def _unused_hardware(
     backend: Backend, chips: list[machine.Chip], reason: str | None, installed: bool
 ) -> Fault:
-    maker = backend.maker.name
-    found = f"the PCI bus has {len(chips)} {maker} device{'s' * (len(chips) > 1)}"
+    found = _on_the_bus(backend, chips)
     if reason or not installed:
         return Fault(f"{found}, but {reason or describe_torch()}", backend.clues.remedy)
-    drivers = {chip.driver for chip in chips}
-    if not (drivers & set(backend.clues.drivers) if backend.clues.drivers else any(drivers)):
-        instead = ", ".join(sorted(filter(None, drivers)))
-        return Fault(
-            f"{found}, but the driver is missing" + (f" ({instead} holds it)" if instead else ""),
-            f"Install {maker}'s driver and reboot.",
-        )
-    if fault := _unreachable_node(backend.clues.device_node, backend.clues.container_option, found):
-        return fault
-    if fault := _selector(backend):
+    if fault := _out_of_reach(backend, chips):
         return fault
     if variable := _variable_to_blame(backend, len(chips)):
         return Fault(
             f"{found}, but {variable}={os.environ[variable]!r} selects none that torch can use",
             f"Unset {variable}, or list devices that exist, counting from 0.",
         )
-    return Fault(
-        f"{found} with a driver, but torch finds none",
-        f"Check that {maker}'s own tools see it, that the driver is recent enough for this torch, "
-        "and on a cluster that the job asked for a device.",
+    return Fault(f"{found} with a driver, but torch finds none", _last_resort(backend))
+
+
+def _on_the_bus(backend: Backend, chips: list[machine.Chip]) -> str:
+    return f"the PCI bus has {len(chips)} {backend.maker.name} device{'s' * (len(chips) > 1)}"
+
+
+def _out_of_reach(backend: Backend, chips: list[machine.Chip]) -> Fault | None:
+    """What stands between sound software and its chips: the driver, the node or a selector."""
+    clues, found = backend.clues, _on_the_bus(backend, chips)
+    drivers = {chip.driver for chip in chips}
+    if not (drivers & set(clues.drivers) if clues.drivers else any(drivers)):
+        instead = ", ".join(sorted(filter(None, drivers)))
+        return Fault(
+            f"{found}, but the driver is missing" + (f" ({instead} holds it)" if instead else ""),
+            f"Install {backend.maker.name}'s driver and reboot.",
+        )
+    return _unreachable_node(clues.device_node, clues.container_option, found) or _selector(backend)
+
+
+def _last_resort(backend: Backend) -> str:
+    busy = backend.clues.busy_remedy
+    return (
+        f"{f'{busy} Otherwise, check' if busy else 'Check'} that {backend.maker.name}'s own tools "
+        "see it, that the driver is recent enough for this torch, and on a cluster that the job "
+        "asked for a device."
     )
 
 

@@ -26,6 +26,8 @@ _CLUES = Clues(
     drivers=("neuron", "neuron-driver"),
     device_node="/dev/neuron*",
     container_option="--device /dev/neuron0",
+    busy_remedy="Another process may hold the cores: by default, one keeps them all until it ends. "
+    "End it, or give each process its own with NEURON_RT_VISIBLE_CORES.",
     remedy="Install torch-neuronx 2 or later from AWS's own package index, as "
     "https://awsdocs-neuron.readthedocs-hosted.com describes.",
 )

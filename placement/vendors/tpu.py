@@ -20,6 +20,7 @@ _CLUES = Clues(
     package="torch_tpu",
     visibility=("TPU_VISIBLE_CHIPS",),
     owns=lambda chip: chip.maker == 0x1AE0 and chip.model in _MODELS,
+    busy_remedy="Another process may hold the chips, which serve one at a time. End it.",
     remedy="Install torch_tpu, or torch_xla with its TPU runtime, at a version that fits torch.",
 )
 _DTYPES = COMMON_DTYPES | {torch.bfloat16}

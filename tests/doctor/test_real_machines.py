@@ -4,13 +4,15 @@
 """
 
 import os
+import sys
 
 import pytest
+import torch
 
 from placement import PlacementWarning, get_device
 from tests.doctor.test_causes import run_doctor
 from tests.fakes import stacks
-from tests.fakes.host import AMD, INTEL
+from tests.fakes.host import AMAZON, AMD, GOOGLE, INTEL
 from tests.support import CPU
 
 pytestmark = pytest.mark.filterwarnings("error::placement.PlacementWarning")
@@ -161,3 +163,54 @@ def test_a_selector_is_no_fault_without_a_gpu(monkeypatch):
 def test_the_doctor_lists_a_selector(host):
     report = run_doctor(host, status=0, ONEAPI_DEVICE_SELECTOR="opencl:*")
     assert "ONEAPI_DEVICE_SELECTOR='opencl:*'" in report.splitlines()
+
+
+# A runtime that will not start
+
+
+def refuse():
+    raise RuntimeError("made-up words")  # no report shows what torch_xla says, so none is matched
+
+
+@pytest.fixture
+def failing_neuron(host, monkeypatch):
+    stacks.neuron_xla(monkeypatch)
+    monkeypatch.setattr(sys.modules["torch_xla"], "device_count", refuse)
+
+
+def test_busy_neuron_cores_need_no_new_package(failing_neuron, host):
+    host.plug_in(AMAZON, 0x7264, driver="neuron")
+    host.touch("/dev/neuron0")
+    warning = the_warning()
+    assert "RuntimeError: made-up words" in warning
+    assert "NEURON_RT_VISIBLE_CORES" in warning
+    assert "Install" not in warning
+
+
+@pytest.mark.parametrize(
+    ("driver", "remedy"), [(None, "Install AWS's driver"), ("neuron", "--device /dev/neuron0")]
+)
+def test_cores_that_are_out_of_reach_are_not_called_busy(driver, remedy, failing_neuron, host):
+    host.plug_in(AMAZON, 0x7264, driver=driver)
+    assert remedy in the_warning()
+
+
+def test_a_tpu_may_be_busy_too(host, monkeypatch):
+    host.plug_in(GOOGLE, 0x0063, driver="vfio-pci")
+    stacks.tpu_xla(monkeypatch)
+    monkeypatch.setattr(sys.modules["torch_xla"], "device_count", refuse)
+    assert "Another process may hold the chips" in the_warning()
+
+
+def test_a_package_that_fails_to_load_is_not_called_busy(host, monkeypatch):
+    host.plug_in(AMAZON, 0x7264, driver="neuron")
+    host.touch("/dev/neuron0")
+    host.install("torch_neuronx", "raise RuntimeError('no such op')", version=torch.__version__)
+    monkeypatch.syspath_prepend(host.site)
+    assert "Install torch-neuronx" in the_warning()
+
+
+def test_a_selector_is_named_where_the_count_raises(idle_arc, monkeypatch):
+    monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu:0")
+    monkeypatch.setattr(torch.xpu, "device_count", refuse)
+    assert "Unset ONEAPI_DEVICE_SELECTOR" in the_warning()
