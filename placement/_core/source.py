@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -15,7 +16,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-_ADDING_HEADERS = ("-I", "-i", "--include", "--pre-include")
+_ADDING_HEADERS = ("-I", "-i", "--include", "--pre-include", "--sysroot", "-Wp,", "-Xpre", "@")
+_SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH")
+_INCLUDE = re.compile(r"(?:#\s*include|__has_include)\s*(?:<([^>\n]*)>)?")
+_COMES_WITH_A_COMPILER = re.compile(
+    r"(cuda_(bf16|fp8)|cooperative_groups|mma|stdbool|stddef|stdlib|string)\.h"
+    r"|cstddef|cstdlib|cstring|type_traits|cuda/std/\w+|hip/hip_\w+\.h"
+)
 _STANDARD = "assert|float|limits|math|stdint|stdio"
 _IN_EVERY_PRELUDE = re.compile(
     rf'#[ \t]*include[ \t]*([<"]cuda(_fp16|_runtime)?\.h[>"]|<c({_STANDARD})>|<({_STANDARD})\.h>)'
@@ -48,6 +55,7 @@ class Compiler(Protocol):
     name: str  # the key of its options
     target: str
     identity: object  # all else that its output depends on
+    flags_from_environment: list[str]
 
     def text(self, source: Source) -> str: ...
     def compile(self, source: Source) -> Binary: ...
@@ -68,10 +76,8 @@ class Loaded(Protocol):
 def build(source: Source, compiler: Compiler) -> Binary:
     text, options = compiler.text(source), source.options.get(compiler.name, [])
     _keep(source, f"{compiler.target}.cu", text.encode())
-    if re.search(r"#\s*include\s*(?!\s|<\w)", text) or any(
-        o.startswith(_ADDING_HEADERS) for o in options
-    ):
-        binary = _compile(source, compiler)  # we would not notice a change in the author's headers
+    if _may_read_own_headers(source, text, [*options, *compiler.flags_from_environment]):
+        binary = _compile(source, compiler)  # we would not notice a change in them
     else:
         inputs = (text, options, source.fast_math, compiler.target, compiler.identity)
         file = cached("kernel.bin", inputs, lambda to: _store(_compile(source, compiler), to))
@@ -79,6 +85,20 @@ def build(source: Source, compiler: Compiler) -> Binary:
         binary = Binary(base64.b64decode(code), names)
     _keep(source, f"{compiler.target}.bin", binary.code)
     return binary
+
+
+def _may_read_own_headers(source: Source, text: str, flags: list[str]) -> bool:
+    """Whether compiling `text` may read a header that did not come with the compiler."""
+    if any(flag.startswith(_ADDING_HEADERS) for flag in flags):
+        return True
+    asked_for = _INCLUDE.findall(_IN_EVERY_PRELUDE.sub("", source.code))
+    if not all(map(_COMES_WITH_A_COMPILER.fullmatch, asked_for)):
+        return True
+    # These folders are searched first, so a file there takes the place of the compiler's own.
+    paths = filter(None, map(os.environ.get, _SEARCH_PATHS))
+    folders = [folder for path in paths for folder in path.split(os.pathsep)]
+    names = _INCLUDE.findall(text)
+    return any(os.path.isfile(Path(folder, name)) for folder in folders for name in names)
 
 
 def _compile(source: Source, compiler: Compiler) -> Binary:

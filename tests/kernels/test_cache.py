@@ -27,7 +27,7 @@ class CountingCompiler:
     name = target = identity = "made-up"
 
     def __init__(self):
-        self.builds = 0
+        self.builds, self.flags_from_environment = 0, []
 
     def text(self, source):
         return source.text("#include <math.h>\n", source.code)
@@ -66,3 +66,50 @@ def test_a_kernel_runs_after_its_file_is_truncated(cache):
     value_from(code)
     damage_all(cache, DAMAGE["half"])
     assert value_from(code) == 7
+
+
+def builds_for_two_uses(source):
+    compiler = CountingCompiler()
+    build(source, compiler)
+    build(source, compiler)
+    return compiler.builds
+
+
+@pytest.mark.parametrize(
+    ("code", "flags", "builds"),
+    [
+        ("#include <stdint.h>\n#include <cuda_bf16.h>", ["-O3"], 1),
+        ("#include <gain.h>", [], 2),
+        ("# include<cuda_utils.h>", [], 2),
+        ('#include "cuda_bf16.h"', [], 2),
+        ("#include NAMED_BY_A_MACRO", [], 2),
+        ("#if __has_include(<gain.h>)\n#endif", [], 2),
+        ("", ["-isystem", "folder"], 2),
+        ("", ["-Wp,-include,gain.h"], 2),
+        ("", ["@flags.txt"], 2),
+    ],
+)
+def test_only_code_with_no_headers_of_its_own_is_kept(code, flags, builds):
+    assert builds_for_two_uses(source_of(code, flags)) == builds
+
+
+@pytest.mark.parametrize(("header", "builds"), [("unrelated.h", 1), ("math.h", 2)])
+@pytest.mark.parametrize("variable", ["CPATH", "CPLUS_INCLUDE_PATH"])
+def test_a_search_path_counts_if_it_hides_a_header(variable, header, builds, tmp_path, monkeypatch):
+    (tmp_path / header).touch()
+    monkeypatch.setenv(variable, f"{tmp_path}/missing:{tmp_path}")
+    assert builds_for_two_uses(source_of()) == builds
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "include"),
+    [("CPATH", "{}", "#include <outer.h>"), ("CXX", "c++ -include {}/outer.h", "")],
+)
+def test_a_change_in_a_nested_header_is_noticed(variable, value, include, tmp_path, monkeypatch):
+    monkeypatch.setenv(variable, value.format(tmp_path))
+    (tmp_path / "outer.h").write_text('#include "inner.h"\n')
+    found = []
+    for gain in (1, 2):
+        (tmp_path / "inner.h").write_text(f"#define GAIN {gain}\n")
+        found.append(value_from(include + "\n__global__ void f(int* x) { *x = GAIN; }"))
+    assert found == [1, 2]

@@ -40,6 +40,7 @@ class RuntimeCompiler:
         self._call("Version", byref(major := c_int()), byref(minor := c_int()))
         self._version = major.value, minor.value
         self.identity: object = library._name, self._version, flags
+        self.flags_from_environment: list[str] = []
 
     def text(self, source: Source) -> str:
         headers = (Path(__file__).with_name(f"{name}.h") for name in (self._prefix, "limits"))

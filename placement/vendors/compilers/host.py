@@ -40,7 +40,8 @@ class _HostCompiler:
     name = target = "host"
 
     def __init__(self) -> None:
-        self._command = [*compiler("Kernel source on the CPU or the simulator"), *_FLAGS]
+        chosen = compiler("Kernel source on the CPU or the simulator")
+        self._command, self.flags_from_environment = [*chosen, *_FLAGS], chosen[1:]
         changed = os.path.getmtime(shutil.which(self._command[0]) or "")
         self.identity: object = self._command, changed, platform.machine()
 
