@@ -62,6 +62,7 @@ class Clues(NamedTuple):
     drivers: tuple[str, ...] = ()  # kernel drivers that give access to those
     device_node: str | None = None
     container_option: str = ""
+    libraries: Mapping[str, str] = {}  # a pattern for a missing shared library, and the remedy
     busy_remedy: str = ""  # where a device serves one process at a time
     # WSL hides a GPU's maker, so set this only where installing the stack shows that one is meant.
     wsl_remedy: str = ""

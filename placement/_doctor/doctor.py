@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from placement._core.render import printable
+from placement._select.libraries import missing_library, remedy_for
 from placement._select.required import required_backend
 from placement._version import __version__
 
@@ -38,13 +39,14 @@ def examine_machine() -> tuple[str, bool]:
     if failure := _failure(survey):
         environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
         survey = _run_child("survey", environment)
-        lines += _import_failure(failure, without_plugins=_failure(survey))
+    backends = [_probed(backend, environment) for backend in survey.get("backends", ())]
+    if failure:
+        lines += _import_failure(failure, _failure(survey), backends)
         faults += 1
     if not _failure(survey):
         lines.append(survey["torch"])
         names = [*_VARIABLES, *survey["variables"]]
         lines += [f"{name}={os.environ[name]!r}" for name in names if name in os.environ]
-        backends = [_probed(backend, environment) for backend in survey["backends"]]
         findings, found = _findings(backends)
         lines += ["", *findings]
         faults += found
@@ -81,17 +83,24 @@ def _failure(result: dict[str, Any]) -> str | None:
     return result.get("import_error") or result.get("crash")
 
 
-def _import_failure(cause: str, without_plugins: str | None) -> list[str]:
+def _import_failure(
+    cause: str, without_plugins: str | None, backends: list[dict[str, Any]]
+) -> list[str]:
     if without_plugins:
-        return [
-            f"`import torch` is broken: {_anonymous(without_plugins)}",
-            "  remedy: Install torch again: https://pytorch.org/get-started/locally/",
-        ]
+        remedy = "Install torch again: https://pytorch.org/get-started/locally/"
+        if library := missing_library(without_plugins):
+            remedy = f"{remedy_for(library, {})} If it came with torch, install that torch again."
+        return [f"`import torch` is broken: {_anonymous(without_plugins)}", f"  remedy: {remedy}"]
+    remedy = "Uninstall the plug-in, or install the version made for this torch."
+    if library := missing_library(cause):
+        # A backend that misses the same file knows where it comes from.
+        alike = (b["remedy"] for b in backends if missing_library(b["cause"]) == library)
+        remedy = next(alike, remedy_for(library, {}))
     plugins = ", ".join(entry.value for entry in entry_points(group="torch.backends"))
     return [
         f"`import torch` is broken by a plug-in ({plugins or 'unknown'}): {_anonymous(cause)}",
-        "  remedy: Uninstall the plug-in, or install the version made for this torch. Meanwhile, "
-        "set TORCH_DEVICE_BACKEND_AUTOLOAD=0, as the rest of this report does.",
+        f"  remedy: {remedy} Meanwhile, set TORCH_DEVICE_BACKEND_AUTOLOAD=0, as the rest of this "
+        "report does.",
     ]
 
 

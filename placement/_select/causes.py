@@ -16,6 +16,7 @@ from placement._core import machine
 from placement._core.device import Backend
 from placement._core.render import printable
 from placement._errors import Fault, first_cause
+from placement._select.libraries import missing_library, remedy_for
 from placement.vendors.built_in import Stack
 from placement.vendors.cuda_like import describe_torch
 
@@ -75,6 +76,11 @@ def start(status: Status) -> Status:
 def _fault_behind(error: BaseException, backend: Backend) -> Fault:
     clues, said, mismatch = backend.clues, first_cause(error), _version_mismatch(backend)
     cause = f"{mismatch}; {said}" if mismatch else said
+    if library := missing_library(said):
+        remedy = remedy_for(library, clues.libraries)
+        if mismatch and remedy != clues.remedy:
+            remedy += f" Also install the {backend.versioned_package} that matches torch."
+        return Fault(cause, remedy)
     if mismatch or not _is_from_the_runtime(error) or not (chips := clues.chips()):
         return Fault(cause, clues.remedy)
     # The software has loaded, so to install it again would mend nothing.

@@ -69,6 +69,12 @@ class Ascend(Backend):
         package="torch_npu",
         visibility=("ASCEND_RT_VISIBLE_DEVICES",),
         owns=accelerator_from(0x19E5),
+        libraries={
+            "libascend_hal": "Install the Ascend driver, and put its libraries on LD_LIBRARY_PATH. "
+            "In a container, mount the host's /usr/local/Ascend/driver.",
+            "lib(hccl|ascend|acl|ge_|graph)": "Install the CANN toolkit, and source its set_env.sh "
+            "before you start Python.",
+        },
     )
 
 

@@ -9,6 +9,16 @@ import torch
 from placement._core.device import COMMON_DTYPES, Backend, Clues, Device
 from placement._info import GPUVendor, KernelBackend
 
+_WHEELS = (
+    "Install torch_musa together with the torch that it was built for, from "
+    "https://github.com/MooreThreads/torch_musa/releases"
+)
+_DRIVER_AND_SDK = (
+    "Install the MUSA driver and SDK, with muDNN and MCCL, at the version that this torch_musa "
+    "needs, and put /usr/local/musa/lib on LD_LIBRARY_PATH. A container gets the driver from "
+    "Moore Threads' container toolkit."
+)
+
 
 class _MusaDevice(Device):
     def _facts(self) -> dict[str, Any]:
@@ -34,6 +44,6 @@ class Musa(Backend):
         package="torch_musa",
         visibility=("MUSA_VISIBLE_DEVICES",),
         owns=lambda chip: chip.maker == 0x1ED5 and chip.computes,
-        remedy="Install torch_musa together with the torch that it was built for, from "
-        "https://github.com/MooreThreads/torch_musa/releases",
+        libraries={"libmusa_(python|kernels)": _WHEELS, "lib(mu|mccl|srv_um)": _DRIVER_AND_SDK},
+        remedy=_WHEELS,
     )

@@ -16,12 +16,14 @@ from placement.vendors.xla import Xla, XlaDevice
 
 _MODELS = {0x0027, 0x005E, 0x0062, 0x0063, 0x006F, 0x0076}  # v3 to v7
 _KERNELS = (KernelBackend.pallas, KernelBackend.jax)
+_INSTALL = "Install torch_tpu, or torch_xla with its TPU runtime, at a version that fits torch."
 _CLUES = Clues(
     package="torch_tpu",
     visibility=("TPU_VISIBLE_CHIPS",),
     owns=lambda chip: chip.maker == 0x1AE0 and chip.model in _MODELS,
     busy_remedy="Another process may hold the chips, which serve one at a time. End it.",
-    remedy="Install torch_tpu, or torch_xla with its TPU runtime, at a version that fits torch.",
+    libraries={"libtpu": _INSTALL},
+    remedy=_INSTALL,
 )
 _DTYPES = COMMON_DTYPES | {torch.bfloat16}
 _FACTS = {"warp_size": 128, "amp_dtype": torch.bfloat16, "_dtypes": _DTYPES}

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from placement import PlacementWarning, get_device
+from placement import DeviceUnavailableError, PlacementWarning, get_device
 from tests.doctor.test_causes import run_doctor
 from tests.fakes import stacks
 from tests.fakes.host import AMAZON, AMD, GOOGLE, INTEL
@@ -214,3 +214,46 @@ def test_a_selector_is_named_where_the_count_raises(idle_arc, monkeypatch):
     monkeypatch.setenv("ONEAPI_DEVICE_SELECTOR", "level_zero:gpu:0")
     monkeypatch.setattr(torch.xpu, "device_count", refuse)
     assert "Unset ONEAPI_DEVICE_SELECTOR" in the_warning()
+
+
+# A shared library that is missing
+
+
+def lacking(library):
+    """The source of a package that hides the loader's error behind its own, as torch_musa does."""
+    error = f"{library}: cannot open shared object file: No such file or directory"
+    return f"raise ImportError('the extension did not load') from ImportError({error!r})"
+
+
+@pytest.mark.parametrize(
+    ("backend", "library", "remedy"),
+    [
+        ("musa", "libmusa.so.4.0", "MUSA driver and SDK"),
+        ("musa", "libsrv_um_MUSA.so", "MUSA driver and SDK"),
+        ("musa", "libmccl.so.2", "MUSA driver and SDK"),
+        ("musa", "libmusa_python.so.1", "Install torch_musa together with"),
+        ("musa", "libtorch_cuda.so", "Install torch_musa together with"),
+        ("npu", "libhccl.so", "CANN toolkit, and source its set_env.sh"),
+        ("npu", "libascendcl.so", "CANN toolkit, and source its set_env.sh"),
+        ("npu", "libascend_hal.so", "mount the host's /usr/local/Ascend/driver"),
+        ("mlu", "libcnrt.so", "Install what provides libcnrt.so"),
+    ],
+)
+def test_the_remedy_is_what_provides_the_library(backend, library, remedy, host, monkeypatch):
+    host.install(f"torch_{backend}", lacking(library), version=torch.__version__)
+    monkeypatch.syspath_prepend(host.site)
+    with pytest.raises(DeviceUnavailableError, match=remedy):
+        get_device(backend)
+
+
+def test_a_mismatch_beside_a_missing_library_gets_both_remedies(host, monkeypatch):
+    host.install("torch_npu", lacking("libhccl.so"), version="1.11.0")
+    monkeypatch.syspath_prepend(host.site)
+    with pytest.raises(DeviceUnavailableError, match="CANN.*the torch_npu that matches torch"):
+        get_device("npu")
+
+
+def test_a_vendors_torch_that_lacks_its_toolkit_is_not_to_be_replaced(host):
+    host.install("torch", lacking("libmupti.so.0.2"))
+    report = run_doctor(host, status=1, without_torch=True)
+    assert "remedy: Install what provides libmupti.so.0.2" in report

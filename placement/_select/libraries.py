@@ -1,0 +1,27 @@
+"""A shared library that did not load. Imports no torch, so that the doctor can ask too."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+_NOT_FOUND = re.compile(r"([\w.+-]+\.so[\d.]*): cannot open shared object file")
+# If one of these is missing, the package was built for another build of torch.
+_TORCHS_OWN = ("libtorch", "libc10")
+
+
+def missing_library(error: str) -> str | None:
+    """The file that the loader did not find, unless it is one of torch's own."""
+    found = _NOT_FOUND.search(error)
+    return found[1] if found and not found[1].startswith(_TORCHS_OWN) else None
+
+
+def remedy_for(library: str, known: Mapping[str, str]) -> str:
+    """The first of the `known` patterns that matches the start of the name decides."""
+    for pattern, remedy in known.items():
+        if re.match(pattern, library):
+            return remedy
+    return (
+        f"Install what provides {library}, which is often the vendor's driver or toolkit. If the "
+        "file is there, add its folder to LD_LIBRARY_PATH."
+    )
