@@ -39,10 +39,12 @@ class _AppleDevice(Device):
 
     def _facts(self) -> dict[str, Any]:
         bfloat16 = _ask_backend("is_macos_or_newer", 14, 0)
+        # Training in float16 needs torch's scaler, which raises here before 2.8 (pytorch#142397).
+        can_scale = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 8)
         return {
             "total_memory": self.backend.call("recommended_max_memory"),
             "compute_units": _ask_backend("get_core_count"),
-            "amp_dtype": torch.float16 if torch.amp.is_autocast_available("mps") else None,
+            "amp_dtype": torch.float16 if can_scale else None,
             "_dtypes": GPU_DTYPES | ({torch.bfloat16} if bfloat16 else set()),
         }
 

@@ -41,7 +41,8 @@ class _IntelDevice(Device):
             "warp_size": max(getattr(properties, "sub_group_sizes", ()), default=None),
             "max_threads_per_block": getattr(properties, "max_work_group_size", None),
             "shared_memory_per_block": getattr(properties, "local_mem_size", None),
-            "amp_dtype": torch.bfloat16 if bfloat16 else torch.float16,
+            # float16 needs torch's scaler, which computes in float64.
+            "amp_dtype": torch.bfloat16 if bfloat16 or not self.has_float64 else torch.float16,
             "_dtypes": GPU_DTYPES | {torch.bfloat16},
         }
 

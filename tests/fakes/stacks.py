@@ -125,7 +125,7 @@ def metax(patch):
     return _like_cuda(patch, torch.cuda, [_properties("MetaX C500", major=8, minor=0)] * 2)
 
 
-def xpu(patch, *, count=2, has_fp64=True):
+def xpu(patch, *, count=2, has_fp64=True, converts_bfloat16=True):
     """pytorch/pytorch: torch/xpu/__init__.py, and _XpuDeviceProperties in torch/_C/__init__.pyi."""
     patch.setattr(torch.version, "xpu", "20250101", raising=False)
     properties = SimpleNamespace(
@@ -135,7 +135,7 @@ def xpu(patch, *, count=2, has_fp64=True):
         sub_group_sizes=[16, 32],
         max_work_group_size=1024,
         has_fp64=has_fp64,
-        has_bfloat16_conversions=True,
+        has_bfloat16_conversions=converts_bfloat16,
     )
     return _like_cuda(patch, torch.xpu, [properties] * count)
 

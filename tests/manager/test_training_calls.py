@@ -22,6 +22,23 @@ def test_autocast_and_the_scaler_follow_the_device(amp_dtype):
     assert device_manager.grad_scaler().is_enabled() == (amp_dtype is torch.float16)
 
 
+@pytest.mark.parametrize(
+    ("version", "amp_dtype"),
+    [("2.5.0", None), ("2.7.1", None), ("2.8.0a0+git1", torch.float16), ("2.10.0", torch.float16)],
+)
+def test_mps_gets_float16_only_where_torchs_scaler_works(version, amp_dtype, monkeypatch):
+    stacks.mps(monkeypatch)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert device_manager.info().amp_dtype is amp_dtype
+    assert device_manager.grad_scaler().is_enabled() == (amp_dtype is torch.float16)
+
+
+@pytest.mark.parametrize("has_fp64", [True, False])
+def test_an_intel_gpu_gets_a_scaler_only_if_it_has_float64(has_fp64, monkeypatch):
+    stacks.xpu(monkeypatch, has_fp64=has_fp64, converts_bfloat16=False)
+    assert device_manager.grad_scaler().is_enabled() == has_fp64
+
+
 def test_a_dtype_and_a_device_may_be_given(sim):
     with device_manager.autocast(torch.bfloat16, "cpu"):
         assert (product("cpu").dtype, product(sim[0]).dtype) == (torch.bfloat16, torch.float32)
