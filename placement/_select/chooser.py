@@ -43,6 +43,8 @@ class Chooser:
         self.required, self._vendors = required, vendors
         self._lock = threading.RLock()
         self._made: Choices | None = None
+        # Kept over `refresh`, since the program still has tensors there whose steps must end.
+        self.lazy_devices: frozenset[tuple[str, int]] = frozenset()
         # Answers for moves, keyed by type first, since 1, 1.0 and True are equal. None marks an
         # answer that follows torch's current device.
         self.known: dict[type, dict[Any, Device | None]] = {}
@@ -58,7 +60,7 @@ class Chooser:
             from placement._select.choices import Choices
             from placement._select.registry import Registry
 
-            registry = Registry(self.required, self._vendors, self._locate)
+            registry = Registry(self.required, self._vendors, self._locate, self.lazy_devices)
             self._made = Choices(registry, self._forget_answers)
             _choosers_in_use().add(self)
         return self._made
@@ -196,6 +198,8 @@ class Chooser:
                 self._replace(*before)
 
     def _replace(self, required: str | None, choices: Choices | None) -> None:
+        if self._made:
+            self.lazy_devices |= self._made.registry.lazy_devices()
         self.required, self._made = required, choices
         self._forget_answers()
         for each in list(self._caches.values()):

@@ -26,7 +26,9 @@ class Registry:
         required: str | None,
         vendors: Sequence[Vendor] | None,
         locate: Callable[[torch.device], Device | None],
+        used_before: frozenset[tuple[str, int]],
     ) -> None:
+        self._used_before = used_before  # the `lazy_devices` of the registries that this replaces
         self._required, self._vendors = required_backend(required), vendors
         self._asked_by = "backend=" if required else "PLACEMENT_BACKEND"
         self._statuses: dict[int, Status] = {}
@@ -49,7 +51,9 @@ class Registry:
     def _status(self, stack: Stack) -> Status:
         if id(stack) not in self._statuses:
             required = bool(self._required) and stack in self._candidate_stacks
-            self._statuses[id(stack)] = examine(stack, required=required)
+            status = self._statuses[id(stack)] = examine(stack, required=required)
+            for device in status.backend.devices:
+                device.is_in_use |= (status.backend.name, device.index) in self._used_before
         return self._statuses[id(stack)]
 
     def _candidates(self) -> Iterator[Status]:
@@ -106,7 +110,16 @@ class Registry:
 
     def backends_in_use(self) -> list[Backend]:
         """The backend, and any other that a named device has reached."""
+        if names := {name for name, _ in self._used_before}:
+            for stack in self._stacks:
+                if stack[0].name in names:
+                    self._status(stack)
         return list(dict.fromkeys([self.backend, *self.usable()]))
+
+    def lazy_devices(self) -> set[tuple[str, int]]:
+        """The backend's name and the index of each device in use that has steps to end."""
+        lazy = (backend for backend in self.usable() if backend.has_steps)
+        return {(b.name, device.index) for b in lazy for device in b.devices if device.is_in_use}
 
     def usable(self) -> list[Backend]:
         return [status.backend for status in self._statuses.values() if status.backend.devices]

@@ -12,6 +12,7 @@ from types import ModuleType, SimpleNamespace
 import pynvml
 import torch
 
+from placement._select.chooser import global_chooser
 from placement.testing import simulate
 from tests.cuda import stand_ins
 from tests.cuda.stand_ins import GIB, Card
@@ -168,6 +169,7 @@ def mps(patch, name="Apple M5 Max"):
 def xla(patch, runtime="CPU", kind="cpu", count=2):
     """pytorch/xla v2.9.0: torch_xla/torch_xla.py, core/xla_model.py, runtime.py."""
     patch.setenv("PJRT_DEVICE", runtime)
+    patch.setattr(global_chooser, "lazy_devices", frozenset())  # a new runtime holds no tensors
     calls, current = Calls(), [0]
 
     def device(index=None):

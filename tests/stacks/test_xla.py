@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from placement import GPUVendor, device_manager, get_device, prefetch, to_device
+from placement import DeviceManager, GPUVendor, device_manager, get_device, prefetch, to_device
 from tests.redirect.support import FOR_CUDA, RUN, Project
 from tests.support import losses, run
 from tests.vendors import contract
@@ -44,6 +44,15 @@ def test_the_pending_graph_stays_bounded(marked_by, index, torch_xla):
         if marked_by == "mark_step":
             device_manager.mark_step()
     assert (sizes[-1] > sizes[1]) == (marked_by == "nothing")
+
+
+def test_a_step_ends_after_refresh_on_a_device_that_was_only_named(torch_xla, monkeypatch):
+    monkeypatch.delenv("PLACEMENT_BACKEND")
+    manager = DeviceManager()
+    pending = manager.move_tensor_to_device(torch.ones(2), "xla:1").exp()
+    manager.refresh()
+    manager.mark_step()
+    assert "aten::exp" not in torch_xla._XLAC._get_xla_tensors_text([pending])
 
 
 @pytest.mark.parametrize("index", [0, 1])

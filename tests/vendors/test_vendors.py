@@ -317,6 +317,32 @@ def test_a_step_ends_on_an_xla_device_that_was_only_asked_for(fake, monkeypatch)
     assert sorted(calls) == ["sync 0", "sync 1"]
 
 
+@pytest.mark.parametrize("fake", [stacks.xla, stacks.tpu_xla, stacks.neuron_xla])
+def test_a_step_still_ends_on_an_xla_device_after_refresh(fake, monkeypatch):
+    calls = fake(monkeypatch)
+    get_device("xla:1")
+    device_manager.refresh()
+    device_manager.refresh()
+    device_manager.mark_step()
+    assert sorted(calls) == ["sync 0", "sync 1"]
+
+
+def test_xla_that_was_named_is_still_seeded_after_refresh(monkeypatch):
+    calls = stacks.xla(monkeypatch)
+    get_device("xla:0")
+    device_manager.refresh()
+    device_manager.manual_seed(3)
+    assert "manual_seed" in calls
+
+
+def test_refresh_leaves_alone_an_xla_that_was_never_used(monkeypatch):
+    calls = stacks.xla(monkeypatch)
+    get_device()
+    device_manager.refresh()
+    device_manager.mark_step()
+    assert calls == []
+
+
 @pytest.mark.parametrize(("required", "package"), [("cpu", "torch_musa"), (None, "torch_xla")])
 def test_a_backend_that_would_not_be_chosen_earns_no_warning(required, package, host, monkeypatch):
     host.plug_in(MOORE_THREADS if required else AMAZON)
