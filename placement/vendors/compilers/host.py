@@ -18,8 +18,10 @@ from torch import Tensor
 
 from placement._core.build import compiler, in_the_cache
 from placement._core.source import Binary, Source, build
-from placement._errors import CompileError, PlacementError
+from placement._errors import CompileError
+from placement.vendors.compilers.outcome import Outcome, Position, error_for
 
+_PRELUDE = ("outcome.h", "threads.h", "host.h")
 _FLAGS = [
     *("-std=c++20", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", "-Werror=return-type"),
     "-fvisibility=hidden",  # or two devices would share a template's static data
@@ -49,7 +51,7 @@ class _HostCompiler:
         code = source.code
         for pattern, replacement in _REWRITES.items():
             code = re.sub(pattern, replacement, code)
-        prelude = "".join(Path(__file__).with_name(h).read_text() for h in ("threads.h", "host.h"))
+        prelude = "".join(Path(__file__).with_name(header).read_text() for header in _PRELUDE)
         rows = (
             f"{{pl::address<&{name}>(), pl_{n}::all}},\n" for n, name in enumerate(source.types)
         )
@@ -93,8 +95,9 @@ class OnHost:
         for name, (address, told) in zip(binary.names, table, strict=True):
             codes = ctypes.cast(told, ctypes.POINTER(ctypes.c_longlong))
             self._addresses[name], self.types[name] = address, codes[1 : 1 + codes[0]]
-        self._launch, self._first, self._lock = library.pl_launch, first, threading.Lock()
-        self._launch.argtypes = [ctypes.c_void_p] * 3
+        self._launch, self._first = library.pl_launch, first
+        self._launch.argtypes = [ctypes.c_void_p] * 4
+        self._lock = threading.RLock()  # a signal's handler may launch while a launch is paused
 
     def limits(self, name: str) -> tuple[int, int]:
         return 1024, 0
@@ -106,12 +109,10 @@ class OnHost:
 
     def launch(self, name: str, sizes: tuple[int, ...], arguments: bytes) -> None:
         self._first()
+        kernel, packed_sizes = self._addresses[name], struct.pack("7I", *sizes)
+        outcome, position = Outcome.PAUSED, Position()
         with self._lock:
-            line = self._launch(self._addresses[name], struct.pack("7I", *sizes), arguments)
-        if line < 0:
-            raise MemoryError(f"There is no memory for the stacks of {name}'s threads.")
-        if line:
-            raise PlacementError(
-                f"In {name}, only some of a block's threads reached the __syncthreads() on line "
-                f"{line}, while others wait at another. Move it out of the branch."
-            )
+            while outcome == Outcome.PAUSED:  # Python handles signals between these calls
+                outcome = self._launch(kernel, packed_sizes, arguments, ctypes.byref(position))
+        if outcome != Outcome.FINISHED:
+            raise error_for(Outcome(outcome), name, position)
