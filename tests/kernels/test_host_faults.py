@@ -52,3 +52,30 @@ def test_a_long_launch_runs_each_block_once(on_host):
     visits = zeros(120, on_host)
     PROGRAM["visit_slowly"](visits, grid=(4, 5, 6), block=2)
     assert visits.tolist() == [2] * 120
+
+
+@pytest.mark.parametrize(
+    ("faults_at", "words"),
+    [
+        ((6, -1), r"failed assert\(number != asserts_at\) on line 14 of kernel.cu"),
+        ((-1, 6), r"called __trap\(\) .* on line 15"),
+    ],
+)
+def test_an_assert_or_a_trap_is_an_error_and_the_next_launch_works(faults_at, words, on_host):
+    thread = r"In count, thread \(2, 0, 0\) of block \(1, 0, 0\) "
+    with pytest.raises(PlacementError, match=thread + words):
+        PROGRAM["count"](zeros(1, on_host), *faults_at, grid=3, block=4)
+    PROGRAM["count"](total := zeros(1, on_host), -1, -1, grid=3, block=4)
+    assert total.item() == 12
+
+
+def test_a_fault_goes_to_the_thread_that_launched():
+    def fails(asserts_at):
+        try:
+            PROGRAM["count"](zeros(1), asserts_at, -1, grid=50, block=4)
+        except PlacementError:
+            return True
+        return False
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(fails, [-1, 150] * 10)) == [False, True] * 10

@@ -26,7 +26,7 @@ _FLAGS = [
     *("-std=c++20", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", "-Werror=return-type"),
     "-fvisibility=hidden",  # or two devices would share a template's static data
     "-U_FORTIFY_SOURCE",  # which forbids a jump to another stack
-    "-Wl,-z,defs",
+    "-Wl,-z,defs,--wrap=__assert_fail,--wrap=abort",
 ]
 # Not -ffast-math: before GCC 13, loading that library changes the whole process's arithmetic.
 _FAST_MATH = ["-fno-math-errno", "-freciprocal-math"]

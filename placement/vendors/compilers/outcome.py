@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from enum import IntEnum
 
+from placement._core.render import printable
 from placement._errors import PlacementError
 
 
@@ -13,6 +14,14 @@ class Outcome(IntEnum):
     PAUSED = 1
     NO_MEMORY = 2
     SPLIT_BARRIER = 3
+    FAILED_ASSERT = 4
+    TRAP = 5
+
+
+_WHAT_A_THREAD_DID = {
+    Outcome.FAILED_ASSERT: "failed assert({condition}){place}. Check the kernel's arguments",
+    Outcome.TRAP: "called __trap() or abort(){place}. Check the kernel's arguments",
+}
 
 
 class Position(ctypes.Structure):
@@ -30,7 +39,18 @@ class Position(ctypes.Structure):
 def error_for(fault: Outcome, kernel: str, position: Position) -> Exception:
     if fault is Outcome.NO_MEMORY:
         return MemoryError(f"There is no memory for the stacks of {kernel}'s threads.")
+    if fault is Outcome.SPLIT_BARRIER:
+        return PlacementError(
+            f"In {kernel}, only some of a block's threads reached the __syncthreads() on line "
+            f"{position.line}, while others wait at another. Move it out of the branch."
+        )
+    place = f" on line {position.line} of {_text(position.file)}" if position.line else ""
+    did = _WHAT_A_THREAD_DID[fault].format(condition=_text(position.condition), place=place)
     return PlacementError(
-        f"In {kernel}, only some of a block's threads reached the __syncthreads() on line "
-        f"{position.line}, while others wait at another. Move it out of the branch."
+        f"In {kernel}, thread {tuple(position.thread)} of block {tuple(position.block)} {did}. "
+        "The launch stopped there, so its tensors may be partly written."
     )
+
+
+def _text(raw: bytes | None) -> str:
+    return printable((raw or b"").decode(errors="replace"))
