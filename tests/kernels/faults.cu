@@ -16,3 +16,9 @@ __global__ void count(int* total, int asserts_at, int traps_at) {
   __syncthreads();
   atomicAdd(total, 1);
 }
+
+template <class T> __device__ T divided(T a, T b, bool remainder) { return remainder ? a % b : a / b; }
+__global__ void divide(int* x, int by, bool remainder) { *x = divided(*x, by, remainder); }
+__global__ void divide_long(int64_t* x, int64_t by, bool remainder) { *x = divided(*x, by, remainder); }
+__global__ void divide_byte(uint8_t* x, unsigned by, bool remainder) { remainder ? *x %= by : *x /= by; }
+__global__ void overflow(int* x, float* y) { *x += 1, *y /= 0; }

@@ -79,3 +79,27 @@ def test_a_fault_goes_to_the_thread_that_launched():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(fails, [-1, 150] * 10)) == [False, True] * 10
+
+
+@pytest.mark.parametrize("remainder", [False, True])
+@pytest.mark.parametrize(
+    ("name", "dtype", "by"),
+    [
+        *(("divide", torch.int32, by) for by in (0, -1)),
+        *(("divide_long", torch.int64, by) for by in (0, -1)),
+        ("divide_byte", torch.uint8, 0),
+    ],
+)
+def test_a_division_with_no_result_is_an_error(name, dtype, by, remainder, on_host):
+    x = torch.tensor([torch.iinfo(dtype).min, 7], dtype=dtype).to(on_host)
+    with pytest.raises(PlacementError, match=f"In {name}, .* by zero, .* on line 2[03] "):
+        PROGRAM[name](x, by, remainder, **ONE)
+    PROGRAM[name](x[1:], 2, remainder, **ONE)
+    assert x[1].item() == (1 if remainder else 3)
+
+
+def test_other_overflows_give_what_a_gpu_does():
+    x, y = zeros(1) + (2**31 - 1), torch.ones(1)
+    PROGRAM["overflow"](x, y, **ONE)
+    assert x.item() == -(2**31)
+    assert y.item() == float("inf")

@@ -147,7 +147,10 @@ def test_a_changed_header_in_angle_brackets_is_noticed(tmp_path):
 
 def test_processes_that_start_at_once_compile_once(tmp_path):
     compiler = tmp_path / "compiler"
-    compiler.write_text(f'#!/bin/sh\necho >> {tmp_path}/builds\nexec c++ "$@"\n')
+    compiler.write_text(f"""#!/bin/sh
+        case "$*" in *-shared*) echo >> {tmp_path}/builds;; esac
+        exec c++ "$@"
+    """)
     compiler.chmod(0o755)
     code = "from placement.kernels import Program; p = Program('__global__ void f() {}');"
     command = [sys.executable, "-c", code + "print(p['f'].max_threads_per_block('cpu'))"]

@@ -23,11 +23,13 @@ from placement.vendors.compilers.outcome import Outcome, Position, error_for
 
 _PRELUDE = ("outcome.h", "threads.h", "host.h")
 _FLAGS = [
-    *("-std=c++20", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing", "-Werror=return-type"),
+    *("-std=c++20", "-O2", "-fPIC", "-fno-strict-aliasing", "-Werror=return-type"),
     "-fvisibility=hidden",  # or two devices would share a template's static data
     "-U_FORTIFY_SOURCE",  # which forbids a jump to another stack
-    "-Wl,-z,defs,--wrap=__assert_fail,--wrap=abort",
 ]
+# They call `outcome.h`. The linker is not told, or it would want the sanitizer's own library.
+_CHECKS = ["-fsanitize=integer-divide-by-zero,signed-integer-overflow", "-fwrapv"]
+_LINKING = ["-shared", "-Wl,-z,defs,--wrap=__assert_fail,--wrap=abort"]
 # Not -ffast-math: before GCC 13, loading that library changes the whole process's arithmetic.
 _FAST_MATH = ["-fno-math-errno", "-freciprocal-math"]
 _REWRITES = {
@@ -45,7 +47,7 @@ class _HostCompiler:
         chosen = compiler("Kernel source on the CPU or the simulator")
         self._command, self.flags_from_environment = [*chosen, *_FLAGS], chosen[1:]
         changed = os.path.getmtime(shutil.which(self._command[0]) or "")
-        self.identity: object = self._command, changed, platform.machine()
+        self.identity: object = self._command, _CHECKS, _LINKING, changed, platform.machine()
 
     def text(self, source: Source) -> str:
         code = source.code
@@ -63,18 +65,22 @@ class _HostCompiler:
     def compile(self, source: Source) -> Binary:
         flags = [*(_FAST_MATH if source.fast_math else ()), *source.options.get(self.name, [])]
         with tempfile.TemporaryDirectory() as folder:
-            output = Path(folder, "kernel.so")
-            result = subprocess.run(
-                [*self._command, "-xc++", "-", *flags, "-o", output],
-                input=self.text(source),
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                check=False,
-            )
-            if result.returncode:
-                raise CompileError(result.stderr, source.code)
-            return Binary(output.read_bytes(), dict.fromkeys(source.types))
+            unit, output = f"{folder}/kernel.o", f"{folder}/kernel.so"
+            self._run(source, [*_CHECKS, "-c", "-xc++", "-", *flags, "-o", unit], self.text(source))
+            self._run(source, [*_LINKING, unit, *flags, "-o", output])
+            return Binary(Path(output).read_bytes(), dict.fromkeys(source.types))
+
+    def _run(self, source: Source, arguments: list[str], text: str = "") -> None:
+        result = subprocess.run(
+            [*self._command, *arguments],
+            input=text,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            check=False,
+        )
+        if result.returncode:
+            raise CompileError(result.stderr, source.code)
 
 
 class OnHost:

@@ -16,11 +16,16 @@ class Outcome(IntEnum):
     SPLIT_BARRIER = 3
     FAILED_ASSERT = 4
     TRAP = 5
+    BAD_DIVISION = 6
 
 
 _WHAT_A_THREAD_DID = {
     Outcome.FAILED_ASSERT: "failed assert({condition}){place}. Check the kernel's arguments",
     Outcome.TRAP: "called __trap() or abort(){place}. Check the kernel's arguments",
+    Outcome.BAD_DIVISION: (
+        "divided an integer by zero, or the lowest one by -1{place}. A GPU would go on with an "
+        "unspecified value, so check the divisor first"
+    ),
 }
 
 
