@@ -11,7 +11,6 @@ import torch
 from placement._core.torch_facts import torch_knows
 from placement._diagnose.frames import entries, place_of, users_own
 from placement._diagnose.mismatch.fixes import Verdict
-from placement._diagnose.mismatch.source import failing_node
 from placement._diagnose.mismatch.suspects import (
     Suspect,
     find_suspects,
@@ -34,8 +33,7 @@ def explanation(error: BaseException) -> list[str]:
     solid = [each for each in suspects if each.device and not is_cpu_scalar(each.tensor)]
     if len({each.device for each in solid} | mentioned) == 1 and "type (" in str(error):
         return []  # a convolution words a dtype mismatch the same way
-    node = failing_node(entry)
-    verdict = Verdict(solid, mentioned, involved, node)
+    verdict = Verdict(solid, mentioned, involved, entry)
 
     frame = entry.tb_frame
     source = linecache.getline(frame.f_code.co_filename, entry.tb_lineno).strip()
@@ -51,15 +49,14 @@ def explanation(error: BaseException) -> list[str]:
         line += " (left by a move)" if suspect.kind == "left" else ""
         is_astray = suspect.kind == "variable" and suspect.device != verdict.home
         if is_astray and (alias := in_callers(suspect, callers)):
-            line += f" (it is `{alias[0].name}` at line {alias[1]})"
+            line += f" (it is `{alias[0].name}` at line {alias[1].tb_lineno})"
         lines.append(line)
     if empty := next((each for each in solid if each.device == torch.device("meta")), None):
         return [
             *lines,
             f"`{empty.name}` has no data, so no move helps. Make or load it on a device.",
         ]
-    # With no source, the suspects are only a guess.
-    return lines + [f"Fix: {fix}" for fix in (verdict.fixes(entry, callers) if node else ())]
+    return lines + [f"Fix: {fix}" for fix in verdict.fixes(callers)]
 
 
 def _with_one_deduced(suspects: list[Suspect], mentioned: set[torch.device]) -> list[Suspect]:

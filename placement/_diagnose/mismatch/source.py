@@ -8,6 +8,7 @@ import linecache
 import sys
 from collections import UserDict
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from types import FrameType, MemberDescriptorType, TracebackType
 from typing import Any
@@ -20,11 +21,22 @@ UNKNOWN = object()
 _PLAIN_KEYS = (str, int)
 
 
+def tree_of(entry: TracebackType) -> ast.AST:
+    frame = entry.tb_frame
+    return _parsed("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+
+
+@lru_cache(maxsize=32)
+def _parsed(source: str) -> ast.AST:
+    """So that a node can be found again in its tree."""
+    return ast.parse(source)
+
+
 def failing_node(entry: TracebackType) -> ast.AST | None:
     """The expression that failed; before Python 3.11, its statement. None without the source."""
     code, line = entry.tb_frame.f_code, entry.tb_lineno
     try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename, entry.tb_frame.f_globals)))
+        tree = tree_of(entry)
     except (SyntaxError, ValueError):
         return None
     nodes = [node for node in ast.walk(tree) if isinstance(node, (ast.expr, ast.stmt))]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.utils._device import _device_constructors
 
 from placement._core.torch_facts import torch_knows
 from placement._diagnose.frames import variables
@@ -27,6 +28,7 @@ from placement._walk.walk import Reach, walk
 _PER_DEVICE = 3  # shown of one model or batch
 # Methods whose result need not be where their tensor is. So are those named for a device type.
 _MOVING = ("to", "type", "type_as", "copy_", "numpy", "load")
+_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)  # a tensor keeps its device in these
 
 
 class Suspect(NamedTuple):
@@ -38,6 +40,7 @@ class Suspect(NamedTuple):
     is_shown: bool = True
     made_of: tuple[Suspect, ...] = ()  # the ingredients whose device a temporary takes
     is_placed: bool = False  # where it is on purpose
+    operand: str = ""  # the part of the expression that it is, or is inside
 
     def roots(self) -> list[Suspect]:
         return [root for part in self.made_of for root in part.roots()] or [self]
@@ -63,13 +66,15 @@ def _narrowed(node: ast.AST, frame: FrameType) -> ast.AST:
     return node
 
 
-def in_callers(inner: Suspect, callers: list[TracebackType]) -> tuple[Suspect, int] | None:
-    """What the outermost caller calls a tensor that it passed in, and on which line."""
+def in_callers(
+    inner: Suspect, callers: list[TracebackType]
+) -> tuple[Suspect, TracebackType] | None:
+    """What the outermost caller calls a tensor that it passed in, and where."""
     for entry in callers:
         if node := failing_node(entry):
             for suspect in _on_the_line(node, entry.tb_frame, {id(inner.tensor)}):
                 if suspect.tensor is inner.tensor:
-                    return suspect, entry.tb_lineno
+                    return suspect, entry
     return None
 
 
@@ -104,13 +109,14 @@ def _on_the_line(node: ast.AST, frame: FrameType, involved: Collection[int]) -> 
             value = value_of(operand, frame)
         text = ast.unparse(operand)
         if _is(value, Tensor):
-            yield _named(operand, value, frame)
+            yield _named(operand, value, frame)._replace(operand=text)
         elif value is UNKNOWN:
             if not isinstance(operand, ast.Name) and (made := _temporary(operand, frame)):
-                yield made
+                yield made._replace(operand=text)
         elif not _is(value, ModuleType):
             is_super = isinstance(operand, ast.Call)
-            yield from _inside(frame.f_code.co_varnames[0] if is_super else text, value, involved)
+            inside = _inside(frame.f_code.co_varnames[0] if is_super else text, value, involved)
+            yield from (each._replace(operand=text) for each in inside)
 
 
 def _temporary(node: ast.expr, frame: FrameType) -> Suspect | None:
@@ -128,10 +134,15 @@ def _temporary(node: ast.expr, frame: FrameType) -> Suspect | None:
         if name in _MOVING or name.startswith("new_") or (name and torch_knows(name)):
             return unknown
         is_torchs = _is_torchs(function) or (name and _is_a_tensors_method(node.func, frame))
-        if not is_torchs:
+        if not is_torchs or _is(function, type):
             return unknown
-        if not parts and type(function) is BuiltinFunctionType and name != "from_numpy":
+        if _makes_a_new_tensor(function, node, frame):
             return Suspect(text, torch.get_default_device(), "new")
+        if (
+            any(function is each for each in _FROM_DATA)
+            and value_of(node.args[0], frame) is UNKNOWN
+        ):
+            return unknown
     elif not isinstance(node, (ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute)):
         return unknown
     if isinstance(node, ast.Subscript):  # its indices may be anywhere
@@ -146,12 +157,35 @@ def _temporary(node: ast.expr, frame: FrameType) -> Suspect | None:
     return Suspect(text, devices.pop(), "temporary", made_of=tuple(parts))
 
 
+def _makes_a_new_tensor(function: object, call: ast.Call, frame: FrameType) -> bool:
+    """On the default device, wherever its sizes or numbers come from."""
+    if type(function) is not BuiltinFunctionType:
+        return False
+    if function not in _FROM_DATA:
+        return function in _device_constructors()
+    data = call.args[0] if call.args else ast.Constant(None)
+    value = value_of(data, frame)
+    is_a_list = isinstance(data, (ast.List, ast.Tuple, ast.ListComp)) or _is_no_tensor(data)
+    return is_a_list or not (value is UNKNOWN or _is(value, Tensor))
+
+
 def _is_no_tensor(node: ast.expr) -> bool:
     if isinstance(node, ast.Subscript):
         return _is_no_tensor(node.value)
     node = node.func if isinstance(node, ast.Call) else node
     name = getattr(node, "attr", None) or getattr(node, "id", None)
-    return name in ("shape", "size", "dtype", "device", "dim", "ndim", "numel", "len", "item")
+    return name in (
+        "shape",
+        "size",
+        "dtype",
+        "device",
+        "dim",
+        "ndim",
+        "numel",
+        "len",
+        "item",
+        "tolist",
+    )
 
 
 def _is_torchs(function: object) -> bool:

@@ -1,0 +1,88 @@
+"""What the source around a failed expression does with a variable."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_EXPRESSION_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+class Surroundings:
+    def __init__(self, tree: ast.AST, node: ast.AST) -> None:
+        parents = {child: each for each in ast.walk(tree) for child in ast.iter_child_nodes(each)}
+        self.tree, self._node, self._around = tree, node, [node]
+        while self._around[-1] in parents:
+            self._around.append(parents[self._around[-1]])
+        self._scope = next((each for each in self._around if isinstance(each, _FUNCTIONS)), tree)
+        self._around = self._around[: self._around.index(self._scope)]
+        self._statement = next(each for each in self._around if isinstance(each, ast.stmt))
+
+    def has_room_before(self) -> bool:
+        """Whether a statement just above the failing line would run before it, each time."""
+        statement = self._statement
+        if any(isinstance(each, _EXPRESSION_SCOPES) for each in self._around):
+            return False
+        outer = self._around[self._around.index(statement) + 1 :][:1]
+        is_on_a_header = any(getattr(each, "lineno", 0) == statement.lineno for each in outer)
+        is_repeated_or_late = isinstance(statement, ast.While) or (
+            isinstance(statement, ast.If)
+            and any(getattr(each, "orelse", 0) == [statement] for each in outer)
+        )
+        return not (is_on_a_header or is_repeated_or_late)
+
+    def is_used_only_here(self, name: str) -> bool:
+        """Whether no other code, nor a later round of a loop, would read a new value of it."""
+        inside = set(ast.walk(self._node))
+        loops = [each for each in self._around if isinstance(each, _LOOPS)]
+        if loops and name not in _bound_by(getattr(loops[0], "target", None)):
+            return False
+        is_replaced = isinstance(self._statement, ast.Assign) and any(
+            getattr(target, "id", None) == name for target in self._statement.targets
+        )
+        first_line = loops[-1].lineno if loops else self._statement.lineno
+        region = self._statement if is_replaced else self._scope
+        later = (each for each in _named(region, name) if each.lineno >= first_line)
+        closures = (
+            each for each in ast.walk(self._scope) if isinstance(each, (*_FUNCTIONS, ast.Lambda))
+        )
+        if any(any(_named(each, name)) for each in closures if each is not self._scope):
+            return False
+        targets = {each.target for each in ast.walk(region) if isinstance(each, ast.AugAssign)}
+        return all(
+            each in inside or (isinstance(each.ctx, ast.Store) and each not in targets)
+            for each in later
+        )
+
+    def is_a_loops(self, name: str) -> bool:
+        """Whether a loop or a comprehension around the expression sets it."""
+        loops = [part for each in self._around for part in getattr(each, "generators", [each])]
+        return any(
+            name in _bound_by(getattr(each, "target", None))
+            for each in loops
+            if not isinstance(each, ast.AugAssign)
+        )
+
+    def line_that_sets(self, name: str) -> int | None:
+        """The last one before the expression, in its function or else at the top of the file."""
+        for scope in (self._scope, self.tree):
+            arguments = ast.walk(scope.args) if isinstance(scope, _FUNCTIONS) else ()
+            if any(getattr(each, "arg", None) == name for each in arguments):
+                return None
+            stores = (each for each in _named(scope, name) if isinstance(each.ctx, ast.Store))
+            lines = [each.lineno for each in stores]
+            if before := [
+                line for line in lines if line < self._statement.lineno or scope is not self._scope
+            ]:
+                return max(before)
+        return None
+
+
+def _named(tree: ast.AST, name: str) -> Iterator[ast.Name]:
+    return (each for each in ast.walk(tree) if isinstance(each, ast.Name) and each.id == name)
+
+
+def _bound_by(target: ast.AST | None) -> set[str]:
+    return {each.id for each in ast.walk(target) if isinstance(each, ast.Name)} if target else set()

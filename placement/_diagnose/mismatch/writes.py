@@ -1,0 +1,84 @@
+"""Which operands a failed expression writes to. A moved copy would take the write with it."""
+
+from __future__ import annotations
+
+import ast
+from types import FrameType
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import Module, Sequential
+
+from placement._diagnose.mismatch.source import UNKNOWN, operands, value_of
+
+# The functions of these modules say in their names or keywords when they write.
+_TELLING_MODULES = ("torch", "torch.functional", "torch.nn.functional")
+# These do not: they update statistics, or a cache.
+_SILENT_WRITERS = ("batch_norm", "instance_norm", "fused_moving_avg", "_fused_", "_amp_")
+
+
+class Writes(NamedTuple):
+    surely: list[ast.expr]
+    perhaps: list[ast.expr]
+
+
+def writes_of(node: ast.AST, frame: FrameType) -> Writes:
+    if isinstance(node, ast.AugAssign):
+        return Writes([node.target], [])
+    if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
+        return Writes([node.value], [])
+    if not isinstance(node, ast.Call):
+        return Writes([], [])
+    function, name = value_of(node.func, frame), _name_of(node)
+    receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
+    given = [each for each in operands(node) if each is not node.func]
+    if issubclass(type(function), Module):
+        return Writes([], given if _writes_to_its_input(function) else [])
+    if receiver is not None and _is_a_tensors(receiver, name, frame):
+        return Writes([receiver] if name.endswith("_") else [], [])
+    home = getattr(function, "__module__", None) or ""
+    name = getattr(function, "__name__", name)
+    if home not in _TELLING_MODULES and not home.startswith("torch._C"):
+        is_forward = name == "forward"
+        return Writes([], [] if is_forward else [*filter(None, [receiver]), *given])
+    if out := [each.value for each in node.keywords if each.arg == "out"]:
+        return Writes(list(operands(ast.Tuple(out))), [])
+    if name.endswith("_") and node.args and not isinstance(node.args[0], ast.Starred):
+        return Writes(list(operands(ast.Tuple([node.args[0]]))), [])
+    is_told_to = any(each.arg in (None, "inplace", "max_norm") for each in node.keywords)
+    may_write = is_told_to or name.endswith("_") or any(word in name for word in _SILENT_WRITERS)
+    return Writes([], given if may_write else [])
+
+
+def _name_of(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def _is_a_tensors(receiver: ast.expr, name: str, frame: FrameType) -> bool:
+    holder = value_of(receiver, frame)
+    return hasattr(Tensor, name) and (holder is UNKNOWN or issubclass(type(holder), Tensor))
+
+
+def _writes_to_its_input(module: Module) -> bool:
+    """As `ReLU(inplace=True)` does, if it comes before any layer that makes a new tensor."""
+    layers = list(module._modules.values()) if isinstance(module, Sequential) else [module]
+    for layer in filter(None, layers):
+        if vars(layer).get("inplace") or (layer is not module and _writes_to_its_input(layer)):
+            return True
+        if next(layer.parameters(), None) is not None:
+            break
+    return False
+
+
+def has_a_write(tree: ast.AST) -> bool:
+    """Whether its syntax shows one, to whatever."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call):
+            name = _name_of(node)
+            if name.endswith("_") and not name.endswith("__") and name != "requires_grad_":
+                return True
+        is_a_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+        is_told_to = isinstance(node, ast.keyword) and node.arg in ("out", "inplace")
+        if is_a_store or is_told_to or isinstance(node, ast.AugAssign):
+            return True
+    return False
