@@ -32,7 +32,19 @@ def users_own(frames: list[FrameType]) -> list[FrameType]:
 
     ours = (*OUR_AND_TORCHS_FOLDERS, "<frozen ")
     installed = (sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
-    return outside(*ours, *installed) or outside(*ours) or frames
+    own = [frame for frame in outside(*ours, *installed) if not _is_installed_elsewhere(frame)]
+    return own or [frame for frame in outside(*ours) if not _is_the_shells(frame)] or frames
+
+
+def _is_installed_elsewhere(frame: FrameType) -> bool:
+    """In the user's home, say, or in the environment that this one extends."""
+    folders = frame.f_code.co_filename.split(os.sep)
+    return "site-packages" in folders or "dist-packages" in folders or _is_the_shells(frame)
+
+
+def _is_the_shells(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in ("IPython", "ipykernel", "traitlets", "tornado")
 
 
 def variables(frame: FrameType) -> dict[str, Any]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from placement._core.render import Bar, Table, format_bytes
-from placement._diagnose.memory.storages import Storage, parts_of, storages_of
+from placement._diagnose.memory.storages import Storage, facts_of, parts_of, read, storages_of
 from placement._diagnose.purposes import placed_on_purpose
 from placement._walk.graph import Graph
 from placement._walk.leaf import Leaf, Role
@@ -42,7 +43,11 @@ def left_behind(graph: Graph) -> set[int]:
     """The ids of the tensors that a move leaves where they are."""
     left = {key for key, leaf in every_tensor(graph).items() if leaf.role is Role.LEFT}
     moving = (leaf for key, leaf in graph.leaves.items() if key not in left)
-    return left if all(leaf.tensor.is_meta for leaf in moving) else left | graph.templates().ids
+    return (
+        left
+        if all(read(leaf.tensor, "device").type == "meta" for leaf in moving)
+        else left | graph.templates().ids
+    )
 
 
 class Entry(NamedTuple):
@@ -71,7 +76,7 @@ class Survey:
             marks = {_LEFT: key in left, _AT_HOME: leaf.is_at_home, _MEANT: key in meant}
             mark = next(filter(marks.get, marks), _PLAIN)
             is_trained = leaf.is_registered or leaf.role in (Role.TRAINED, Role.OPTIMIZED)
-            facts = tensor.device, tensor.dtype, *_extent(tensor)
+            facts = *facts_of(tensor), _bytes_of(tensor)
             self.entries.append(
                 Entry(paths.verbatim(tensor), *facts, mark, is_trained and key in graph.leaves)
             )
@@ -162,12 +167,14 @@ def more_note(hidden: int) -> str:
     return f"... and {hidden:,} more; iterate to see them all." if hidden > 0 else ""
 
 
-def _extent(tensor: Tensor) -> tuple[tuple[int, ...], int]:
-    if torch.nn.parameter.is_lazy(tensor):
-        return torch.Size(), 0
-    shape = torch.Size([tensor.size(0)]) if tensor.is_nested else tensor.shape  # no one shape
-    parts = [tensor] if tensor.layout is torch.strided or tensor.is_nested else parts_of(tensor)
-    return shape, sum(part.numel() * part.element_size() for part in parts)
+def _bytes_of(tensor: Tensor) -> int:
+    """Of its own elements, which may be fewer than its storage has."""
+    parts = parts_of(tensor)
+    if read(tensor, "is_nested") and parts:
+        return tensor.numel() * tensor.element_size()
+    is_dense = parts and read(tensor, "layout") is torch.strided
+    facts = map(facts_of, [tensor] if is_dense else parts)
+    return sum(math.prod(shape) * dtype.itemsize for _, dtype, shape in facts)
 
 
 def _by_device(entries: list[Entry]) -> dict[torch.device, list[Entry]]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -24,18 +25,36 @@ class Storage(NamedTuple):
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
     """The dense tensors that it is made of."""
-    if torch.nn.parameter.is_lazy(tensor):
+    if torch.nn.parameter.is_lazy(tensor) or is_fake(tensor):
         return []
     if is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for each in inner if isinstance(each, Tensor) for part in parts_of(each)]
-    if tensor.layout is torch.sparse_coo:
+    layout = read(tensor, "layout")
+    if layout is torch.sparse_coo:
         return [tensor._values(), tensor._indices()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
     return [tensor]
+
+
+def read(tensor: Tensor, name: str) -> Any:
+    """From torch itself, where a subclass's own property raises."""
+    with suppress(Exception):
+        return getattr(tensor, name)
+    with torch._C.DisableTorchFunctionSubclass():
+        return getattr(Tensor, name).__get__(tensor)
+
+
+def facts_of(tensor: Tensor) -> tuple[torch.device, torch.dtype, tuple[int, ...]]:
+    sizes: Any = ()
+    if not torch.nn.parameter.is_lazy(tensor):  # and a nested one has no one shape
+        sizes = [tensor.size(0)] if read(tensor, "is_nested") else read(tensor, "shape")
+    # A size that is being traced stands for the example's. `int` would pin it to that.
+    plain = [size if type(size) is int else size.node.hint or 0 for size in sizes]
+    return read(tensor, "device"), read(tensor, "dtype"), torch.Size(plain)
 
 
 def storages_of(tensor: Tensor) -> dict[int, Storage]:
@@ -47,8 +66,8 @@ def storages_of(tensor: Tensor) -> dict[int, Storage]:
             key, size = storage._cdata, storage.nbytes()
         except RuntimeError:  # its stack shows none
             key, size = id(part), part.numel() * part.element_size()
-        shape = () if part.is_nested else tuple(part.shape)
-        found[key] = Storage(part.device, size, part.dtype, shape)
+        device, dtype, shape = facts_of(part)
+        found[key] = Storage(device, size, dtype, shape)
     return found
 
 
@@ -87,10 +106,11 @@ class StorageFinder:
                 continue
             seen[id(thing)] = thing
             waiting += filter(gc.is_tracked, gc.get_referents(thing))
-            if issubclass(kind, torch.UntypedStorage):
+            if issubclass(kind, torch.UntypedStorage) and thing.device.type != "meta":
                 found[thing._cdata] = Storage(thing.device, thing.nbytes(), torch.uint8, ())
             elif issubclass(kind, Tensor):
-                with suppress(RuntimeError), torch._C.DisableTorchFunctionSubclass():
+                # A subclass's properties may raise anything.
+                with suppress(Exception), torch._C.DisableTorchFunctionSubclass():
                     found |= storages_of(thing)
                     waiting += [thing.grad] if thing.is_leaf or thing.retains_grad else []
                     nodes += [thing.grad_fn] if thing.grad_fn else []

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from placement import explain, place, reclaim, to_device, where
-from tests.support import run_code, start_simulator
+from tests.support import needs_simulator, run_code, start_simulator
 
 MIB = 2**20
 
@@ -158,3 +158,48 @@ def test_the_error_also_names_callers_and_what_libraries_hold():
         inner()
     assert "3.0 MiB  on sim:0  kept in" in str(caught.value)
     del kept
+
+
+def test_fake_tensors_hold_no_memory(sim):
+    kept, example = mebibytes(1), (torch.ones(4, 3, device=sim[0]),)
+    model, batch = nn.Linear(3, 3).to(sim[0]), torch.export.Dim("batch")
+    exported = torch.export.export(model, example, dynamic_shapes=[{0: batch}])
+    with torch._subclasses.FakeTensorMode():  # noqa: SLF001
+        planned = mebibytes(64)
+    traced = [node.meta["val"] for node in exported.graph.nodes if node.op == "placeholder"]
+    assert large_holders() == [("kept", 1)]
+    assert [(row.shape, row.nbytes) for row in where([traced[-1], planned])] == [
+        ((4, 3), 0),
+        ((64 * MIB,), 0),
+    ]
+    del kept
+
+
+@pytest.mark.parametrize("name", ["shape", "dtype", "grad", "layout", "is_nested", "device"])
+def test_a_subclass_whose_property_raises_hides_nothing(name, sim):
+    def refuse(self):
+        raise TypeError("not one value")
+
+    odd = mebibytes(2).as_subclass(type("Odd", (torch.Tensor,), {name: property(refuse)}))
+    assert large_holders() == [("odd", 2)]
+    assert [(row.device, row.nbytes) for row in where([odd])] == [(sim[0], 2 * MIB)]
+
+
+@needs_simulator
+@pytest.mark.slow
+def test_the_shells_own_variables_are_not_named_wherever_it_is_installed(tmp_path):
+    (tmp_path / "IPython").symlink_to(*pytest.importorskip("IPython").__path__)
+    code = """
+        from IPython.core.interactiveshell import InteractiveShell
+        from placement.testing import simulate
+        simulate(memory=2**24)
+        for cell in (
+            "%load_ext placement\\nimport torch",
+            "def step():\\n hidden = torch.ones(2**20, device='sim'); hidden.repeat(8)",
+            "step()",
+        ):
+            InteractiveShell.instance(colors="nocolor").run_cell(cell, store_history=True)
+    """
+    output = run_code(code, paths=[tmp_path], IPYTHONDIR=str(tmp_path))
+    assert "on sim:0  hidden in step()" in output
+    assert " in run_" not in output
