@@ -45,7 +45,9 @@ THINGS = {
 def test_a_blocking_upload_waits_once(thing, dtype, device):
     made = THINGS[thing]()
     _, counts = transfers_during(lambda: to_device(made, device, dtype=dtype))
-    assert counts is None or counts.waits == 1
+    if counts is None:
+        pytest.skip("only the simulator counts waits")
+    assert counts.waits == 1
 
 
 @pytest.mark.parametrize("thing", THINGS)
