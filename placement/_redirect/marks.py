@@ -11,7 +11,7 @@ import re
 
 DEVICE_PARAMETERS = frozenset({"device", "device_id", "device_map", "map_location", "device_type"})
 KEYWORDS = DEVICE_PARAMETERS | {
-    *("device_ids", "devices", "pin_memory", "pin_memory_device", "fused", "capturable"),
+    *("device_ids", "pin_memory", "pin_memory_device", "fused", "capturable"),
 }
 METHODS = frozenset(
     {"to", "cuda", "cpu", "type", "get_device", "pin_memory", "is_pinned", "record_stream", "numpy"}

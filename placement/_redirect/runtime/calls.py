@@ -43,7 +43,7 @@ _NAMED = (FunctionType, BuiltinMethodType, type, type(cache(abs)))
 
 
 def _set_default_device(function: Any, device: Any) -> None:
-    function(devices.real(device))
+    function(devices.as_default(device))
 
 
 def _method_caller(function: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
@@ -99,7 +99,7 @@ if dist.is_available():
 
 
 def _full_name(function: Any) -> tuple[Any, Any]:
-    return function.__module__, function.__qualname__
+    return function.__module__, getattr(function, "__qualname__", None)
 
 
 _IN_PLACE_OF = {id(original): ours for original, ours in _TRACEABLE}

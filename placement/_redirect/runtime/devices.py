@@ -135,6 +135,13 @@ def spelled(value: Any) -> Any:
     return ("cuda" if index is None else f"cuda:{index}") if is_cuda else value
 
 
+def as_default(value: Any) -> Any:
+    """With no index, the default device follows the current card."""
+    device = real(value)
+    is_current = isinstance(device, DeviceClass) and as_cuda(device) == (True, None)
+    return make_device("cuda") if is_current else device
+
+
 def entered(value: Any) -> Any:
     """`with device:` makes it the default one."""
-    return real(value) if isinstance(value, DeviceClass) else value
+    return as_default(value) if isinstance(value, DeviceClass) else value

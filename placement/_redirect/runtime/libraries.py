@@ -77,7 +77,7 @@ def _translated(function: Any, module: str, arguments: Any, options: Any) -> tup
     takes_any = not passes_on and not (keeps and module.partition(".")[0] != "torch")
 
     def value_for(name: str, value: Any) -> Any:
-        if name not in KEYWORDS and name != "device_types":
+        if name not in KEYWORDS:
             return value
         if name in declared and isinstance(value, str):
             return _value_for(name, value, module)
@@ -90,7 +90,7 @@ def _translated(function: Any, module: str, arguments: Any, options: Any) -> tup
 
 
 def _value_for(name: str, value: Any, module: str) -> Any:
-    if name in ("device_type", "device_types", "pin_memory_device"):
+    if name in ("device_type", "pin_memory_device"):
         return real_type(value)
     if name == "device_map" and isinstance(value, dict):
         return {part: _value_for("device", place, module) for part, place in value.items()}

@@ -12,7 +12,7 @@ from torch import Tensor
 from placement._redirect import names
 from placement._redirect.runtime import moves
 from placement._redirect.runtime.classes import StandIn, stand_in
-from placement._redirect.runtime.devices import HOST, real
+from placement._redirect.runtime.devices import HOST, as_default
 from placement._redirect.runtime.tracing import untraced
 
 __tracebackhide__ = True
@@ -75,7 +75,7 @@ class _Default:
 def set_default_tensor_type(function: Any, t: Any) -> None:
     is_cuda, dtype = _meaning(t) or (False, torch.get_default_dtype())
     if is_cuda or _Default.is_cuda:
-        torch.set_default_device(real("cuda") if is_cuda else None)
+        torch.set_default_device(as_default("cuda") if is_cuda else None)
     if is_cuda:
         torch.set_default_dtype(dtype)
     else:

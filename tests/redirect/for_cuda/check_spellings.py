@@ -175,6 +175,12 @@ def test_cuda_with_no_index_is_the_current_card():
     assert place_of(X.cuda()) == card(0)
 
 
+@needs_two_cards
+def test_a_default_device_with_no_index_follows_the_current_card():
+    with torch.device("cuda"), torch.cuda.device(1):
+        assert place_of(torch.ones(2)) == card(1)
+
+
 def test_a_card_that_is_not_there_is_an_error_only_when_it_is_used():
     missing = torch.device("cuda", torch.cuda.device_count())
     with pytest.raises(RuntimeError, match="device"):
