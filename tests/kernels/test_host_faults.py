@@ -103,3 +103,24 @@ def test_other_overflows_give_what_a_gpu_does():
     PROGRAM["overflow"](x, y, **ONE)
     assert x.item() == -(2**31)
     assert y.item() == float("inf")
+
+
+def test_each_thread_has_as_much_local_memory_as_on_nvidia(on_host):
+    PROGRAM["fill_512_kib"](x := zeros(4, on_host), grid=1, block=4)
+    assert x.tolist() == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("fill_1_mib", ()), ("fill_32_mib", ()), ("recurse", (10**8,))]
+)
+def test_a_full_stack_is_an_error_and_the_next_launch_works(name, arguments, on_host):
+    with pytest.raises(PlacementError, match=f"In {name}, .* 512 KiB"):
+        PROGRAM[name](zeros(4, on_host), *arguments, grid=1, block=4)
+    PROGRAM["recurse"](x := zeros(4, on_host), 100, grid=1, block=4)
+    assert x.tolist() == [0, 0, 100, 0]
+
+
+def test_a_vast_local_array_does_not_compile():
+    program = Program("__global__ void vast(int* x) { volatile int a[1 << 28]; a[*x] = 1; }")
+    with pytest.raises(CompileError, match="vast"):
+        program["vast"](zeros(1), **ONE)

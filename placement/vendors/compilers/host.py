@@ -21,14 +21,19 @@ from placement._core.source import Binary, Source, build
 from placement._errors import CompileError
 from placement.vendors.compilers.outcome import Outcome, Position, error_for
 
-_PRELUDE = ("outcome.h", "threads.h", "host.h")
+_PRELUDE = ("outcome.h", "stacks.h", "threads.h", "host.h")
 _FLAGS = [
     *("-std=c++20", "-O2", "-fPIC", "-fno-strict-aliasing", "-Werror=return-type"),
     "-fvisibility=hidden",  # or two devices would share a template's static data
     "-U_FORTIFY_SOURCE",  # which forbids a jump to another stack
 ]
-# They call `outcome.h`. The linker is not told, or it would want the sanitizer's own library.
-_CHECKS = ["-fsanitize=integer-divide-by-zero,signed-integer-overflow", "-fwrapv"]
+_LARGEST_FRAME = 64 * 2**20
+# These call our prelude. The linker is not told, or it would want the sanitizer's own library.
+_CHECKS = [
+    *("-fsanitize=integer-divide-by-zero,signed-integer-overflow", "-fwrapv"),
+    "-finstrument-functions",
+    f"-Wframe-larger-than={_LARGEST_FRAME}",
+]
 _LINKING = ["-shared", "-Wl,-z,defs,--wrap=__assert_fail,--wrap=abort"]
 # Not -ffast-math: before GCC 13, loading that library changes the whole process's arithmetic.
 _FAST_MATH = ["-fno-math-errno", "-freciprocal-math"]
@@ -60,7 +65,7 @@ class _HostCompiler:
         table = (
             f'#line 1 "table"\nPL_EXPORT const void* pl_table[][2] = {{\n{"".join(rows)}{{}}}};\n'
         )
-        return source.text(prelude, code) + table
+        return source.text(f"#define PL_LARGEST_FRAME {_LARGEST_FRAME}\n{prelude}", code) + table
 
     def compile(self, source: Source) -> Binary:
         flags = [*(_FAST_MATH if source.fast_math else ()), *source.options.get(self.name, [])]
@@ -79,7 +84,8 @@ class _HostCompiler:
             errors="replace",
             check=False,
         )
-        if result.returncode:
+        # GCC and clang have no common flag that makes this warning an error.
+        if result.returncode or "-Wframe-larger-than" in result.stderr:
             raise CompileError(result.stderr, source.code)
 
 

@@ -17,6 +17,7 @@ class Outcome(IntEnum):
     FAILED_ASSERT = 4
     TRAP = 5
     BAD_DIVISION = 6
+    FULL_STACK = 7
 
 
 _WHAT_A_THREAD_DID = {
@@ -25,6 +26,10 @@ _WHAT_A_THREAD_DID = {
     Outcome.BAD_DIVISION: (
         "divided an integer by zero, or the lowest one by -1{place}. A GPU would go on with an "
         "unspecified value, so check the divisor first"
+    ),
+    Outcome.FULL_STACK: (
+        "needed more than the 512 KiB of local memory that a thread may have. Make its arrays "
+        "smaller or its recursion shallower, or pass it a tensor to work in"
     ),
 }
 
