@@ -42,3 +42,11 @@ __global__ void recurse(int* x, int levels) {
   x[threadIdx.x] = depth_of(threadIdx.x == 2 ? levels : 0);
   __syncthreads();
 }
+
+__global__ void reverse(int* x, int n) {
+  __shared__ int tile[8];
+  if (threadIdx.x >= n) return;
+  tile[threadIdx.x] = x[threadIdx.x];
+  __syncthreads();
+  x[threadIdx.x] = tile[n - 1 - threadIdx.x];
+}

@@ -124,3 +124,9 @@ def test_a_vast_local_array_does_not_compile():
     program = Program("__global__ void vast(int* x) { volatile int a[1 << 28]; a[*x] = 1; }")
     with pytest.raises(CompileError, match="vast"):
         program["vast"](zeros(1), **ONE)
+
+
+def test_a_return_before_a_barrier_is_no_fault(on_host):
+    x = torch.arange(3, dtype=torch.int32).to(on_host)
+    PROGRAM["reverse"](x, 3, grid=1, block=8)
+    assert x.tolist() == [2, 1, 0]
