@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from placement import PlacementError
 from placement.kernels import CompileError, Program
 from placement.vendors.compilers import amd
 from tests.kernels.kernel_source import new_program
@@ -67,3 +68,12 @@ def test_a_truncated_binary_is_built_again(arch, tmp_path):
     (file,) = tmp_path.glob("placement/*.bin")
     os.truncate(file, 100)
     assert program.compile_for(arch).startswith(b"\x7fELF")
+
+
+def test_a_card_in_a_gap_of_the_compilers_list_gets_ptx_for_the_one_below():
+    assert b".target sm_103\n" in Program("__global__ void f() {}").compile_for("sm_107")
+
+
+def test_a_card_older_than_the_compiler_is_told_so():
+    with pytest.raises(PlacementError, match="sm_70: .* too new, and starts at sm_75"):
+        Program("__global__ void f() {}").compile_for("sm_70")

@@ -13,6 +13,7 @@ import torch
 
 from placement._core.device import Device
 from placement._core.source import Source
+from placement._errors import PlacementError
 from placement.vendors.compilers.gpu import OnGpu, RuntimeCompiler, first_library
 
 
@@ -36,9 +37,15 @@ class Nvrtc(RuntimeCompiler):
         library = first_library([*paths[:1], f"libnvrtc.so.{major}".rstrip(".")], remedy)
         library.nvrtcGetNumSupportedArchs(byref(count := c_int()))
         library.nvrtcGetSupportedArchs(known := (c_int * count.value)())
-        built_for = arch
-        if int(re.sub(r"\D", "", arch)) > max(known):  # the driver compiles PTX for a later card
-            built_for, self._output = f"compute_{max(known)}", "PTX"
+        built_for, wanted = arch, int(re.sub(r"\D", "", arch))
+        if wanted < min(known):
+            raise PlacementError(
+                f"Kernel source cannot be compiled for {arch}: {library._name} is too new, and "
+                f"starts at sm_{min(known)}. Use a build of torch, or an NVRTC, for an older CUDA."
+            )
+        if wanted not in known:  # the driver compiles PTX for any later card
+            nearest = max(number for number in known if number < wanted)
+            built_for, self._output = f"compute_{nearest}", "PTX"
         headers = [f"-I{header.parent}" for header in _in_toolkits("include/cuda_fp16.h")[:1]]
         super().__init__(library, arch, [f"-arch={built_for}", *headers], "--use_fast_math")
         if self._version >= (12, 9):  # its own cache would start the driver, and break a later fork
