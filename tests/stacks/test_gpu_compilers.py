@@ -77,3 +77,13 @@ def test_a_card_in_a_gap_of_the_compilers_list_gets_ptx_for_the_one_below():
 def test_a_card_older_than_the_compiler_is_told_so():
     with pytest.raises(PlacementError, match="sm_70: .* too new, and starts at sm_75"):
         Program("__global__ void f() {}").compile_for("sm_70")
+
+
+@pytest.mark.parametrize("ndebug", [False, True])
+@pytest.mark.parametrize(("arch", "name"), [("sm_90", "cuda"), ("gfx942", "rocm")])
+def test_assert_and_trap(arch, name, ndebug):
+    source = (
+        "#include <assert.h>\n__global__ void f(int* x) { assert(*x > 41); if (x[1]) __trap(); }"
+    )
+    binary = Program(source, options={name: ["-DNDEBUG"] * ndebug}).compile_for(arch)
+    assert (b"*x > 41" in binary) != ndebug
