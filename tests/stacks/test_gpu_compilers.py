@@ -87,3 +87,14 @@ def test_assert_and_trap(arch, name, ndebug):
     )
     binary = Program(source, options={name: ["-DNDEBUG"] * ndebug}).compile_for(arch)
     assert (b"*x > 41" in binary) != ndebug
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_an_author_may_declare_the_sized_integers(arch):
+    source = """
+        typedef signed char int8_t;  typedef unsigned char uint8_t;
+        typedef short int16_t;       typedef unsigned short uint16_t;
+        typedef int int32_t;         typedef unsigned int uint32_t;
+        typedef long long int64_t;   using uint64_t = unsigned long long;
+        __global__ void widen(int64_t* x, uint8_t y) { *x = int32_t(y); }"""
+    assert b"widen" in Program(source).compile_for(arch)
