@@ -6,10 +6,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from placement import PlacementError
 from placement.kernels import CompileError, Program
-from placement.vendors.compilers import amd
+from placement.vendors.compilers import amd, gpu
 from tests.kernels.kernel_source import new_program
 from tests.support import ROOT
 
@@ -98,3 +99,21 @@ def test_an_author_may_declare_the_sized_integers(arch):
         typedef long long int64_t;   using uint64_t = unsigned long long;
         __global__ void widen(int64_t* x, uint8_t y) { *x = int32_t(y); }"""
     assert b"widen" in Program(source).compile_for(arch)
+
+
+@pytest.mark.parametrize("change", ["nothing", "torch's ROCm", "the library's file"])
+def test_an_upgrade_of_rocm_in_place_compiles_again(change, tmp_path, monkeypatch):
+    real_stat = os.stat
+
+    def stat_after_the_upgrade(path, **options):
+        return real_stat(__file__ if "libhiprtc" in str(path) else path, **options)
+
+    program = Program("__global__ void f() {}")
+    program.compile_for("gfx942")
+    if change == "torch's ROCm":
+        monkeypatch.setattr(torch.version, "hip", "7.0.0")
+    if change == "the library's file":
+        monkeypatch.setattr(os, "stat", stat_after_the_upgrade)
+    monkeypatch.setattr(gpu, "_size_and_time", gpu._size_and_time.__wrapped__)  # noqa: SLF001
+    program.compile_for("gfx942")
+    assert len(list(tmp_path.glob("placement/*.bin"))) == (1 if change == "nothing" else 2)

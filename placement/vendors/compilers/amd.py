@@ -30,6 +30,7 @@ class Hiprtc(RuntimeCompiler):
 
     def __init__(self, arch: str) -> None:
         super().__init__(_library("hiprtc"), arch, [f"--offload-arch={arch}"], "-ffast-math")
+        self.identity = self.identity, torch.version.hip
 
 
 class OnAmd(OnGpu):

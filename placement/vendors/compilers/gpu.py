@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 from collections.abc import Iterable
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,20 @@ def first_library(candidates: Iterable[str | Path], remedy: str) -> ctypes.CDLL:
     raise PlacementError(f"Kernel source needs a library that did not load: {telling}. {remedy}")
 
 
+def _file_of(function: Any) -> bytes:
+    """The library that has `function`. The loader may have found it by a bare name."""
+    found = (c_void_p * 4)()  # a Dl_info, which starts with the file's name
+    ctypes.CDLL(None).dladdr(function, found)
+    return ctypes.string_at(found[0])
+
+
+@cache
+def _size_and_time(file: bytes) -> tuple[int, int]:
+    """Asked once, since a process keeps the library that it loaded when the file is replaced."""
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns
+
+
 class RuntimeCompiler:
     name: str
     _prefix: str  # of its functions
@@ -39,7 +55,9 @@ class RuntimeCompiler:
         self._library, self.target, self._flags, self._fast_math = library, target, flags, fast
         self._call("Version", byref(major := c_int()), byref(minor := c_int()))
         self._version = major.value, minor.value
-        self.identity: object = library._name, self._version, flags
+        # An upgrade may keep both the path and the version: hipRTC's is always 9.0.
+        file = _file_of(getattr(library, f"{self._prefix}Version"))
+        self.identity: object = file, _size_and_time(file), self._version, flags
         self.flags_from_environment: list[str] = []
 
     def text(self, source: Source) -> str:
