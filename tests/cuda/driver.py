@@ -14,11 +14,20 @@ from tests.cuda import stand_ins
 def _runtime():
     library = ctypes.CDLL("libcuda.so.1")
     library.stand_in_has_context.restype = ctypes.c_bool
+    library.stand_in_current_context.restype = ctypes.c_void_p
     return library
 
 
 def cards_with_a_context():
     return [card for card in range(8) if _runtime().stand_in_has_context(card)]
+
+
+def current_context():
+    return _runtime().stand_in_current_context()
+
+
+def set_current_context(handle):
+    _runtime().cuCtxSetCurrent(ctypes.c_void_p(handle))
 
 
 def calls(name):

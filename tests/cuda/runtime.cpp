@@ -13,6 +13,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
 namespace {
 
@@ -328,6 +329,9 @@ struct Launch {
 } stand_in_launch;
 
 static thread_local bool* driver_context = nullptr;
+static thread_local std::vector<bool*> contexts_below;
+
+void* stand_in_current_context() { return driver_context; }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) {
   *context = reinterpret_cast<CUcontext>(&(state().has_context[card] = true));
@@ -336,6 +340,19 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice card) {
 
 CUresult cuCtxSetCurrent(CUcontext context) {
   driver_context = reinterpret_cast<bool*>(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  contexts_below.push_back(driver_context);
+  return cuCtxSetCurrent(context);
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  if (contexts_below.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  *context = reinterpret_cast<CUcontext>(driver_context);
+  driver_context = contexts_below.back();
+  contexts_below.pop_back();
   return CUDA_SUCCESS;
 }
 

@@ -8,7 +8,13 @@ import torch
 
 from placement import PlacementError
 from placement.kernels import kernel
-from tests.cuda.driver import alone, cards_with_a_context, last_launch
+from tests.cuda.driver import (
+    alone,
+    cards_with_a_context,
+    current_context,
+    last_launch,
+    set_current_context,
+)
 from tests.kernels.kernel_source import new_program
 
 pytestmark = [pytest.mark.stack, pytest.mark.real_machine]
@@ -68,3 +74,16 @@ def test_a_constant_is_copied_and_a_drivers_error_is_told():
     assert list(last_launch().constant) == [0, 1, 2, 3, 4]
     with pytest.raises(PlacementError, match="on cuda:0: named symbol not found"):
         program.set_constant("outer::second", torch.tensor(1, dtype=torch.int32).cuda())
+
+
+@alone
+def test_another_librarys_context_stays_current():
+    program, theirs = new_program(), 0xC0DE
+    arguments, value = tensors("cuda:1"), torch.tensor(1, dtype=torch.int32).cuda()
+    set_current_context(theirs)
+    program["scale<float>"].prepare(1)(*arguments, 1.0, 1)
+    assert last_launch().card == 1
+    assert current_context() == theirs
+    with pytest.raises(PlacementError, match="not found"):
+        program.set_constant("outer::second", value)
+    assert current_context() == theirs

@@ -6,6 +6,7 @@ import ctypes
 import os
 import re
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -145,8 +146,7 @@ class OnGpu:
         return c_void_p(torch._C._cuda_getCurrentRawStream(self._device.index))
 
     def _call(self, action: str, *arguments: Any) -> None:
-        with self._device.as_current():
-            self._enter_context()
+        with self._on_the_device():
             self._check(self._spellings[action], *arguments)
 
     def _check(self, function: str, *arguments: Any) -> None:
@@ -154,8 +154,8 @@ class OnGpu:
             said = self._describe(status)
             raise PlacementError(f"{function} failed on {self._device.torch_device}: {said}.")
 
-    def _enter_context(self) -> None:
-        """Where making the device current is not enough."""
+    def _on_the_device(self) -> AbstractContextManager[object]:
+        return self._device.as_current()
 
     def _describe(self, status: int) -> str:
         raise NotImplementedError

@@ -6,6 +6,8 @@ import ctypes
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_void_p
 from pathlib import Path
 
@@ -74,11 +76,17 @@ class OnNvidia(OnGpu):
         driver = first_library(["libcuda.so.1"], "It comes with NVIDIA's driver for Linux.")
         super().__init__(source, device, Nvrtc(arch), driver)
 
-    def _enter_context(self) -> None:
-        # A new thread has none until it first uses the runtime.
+    @contextmanager
+    def _on_the_device(self) -> Iterator[None]:
+        # A new thread has no context, and another library may have made its own current.
+        # torch's device guard would lose that one, since it restores only the card's number.
         if not self._context:
             self._check("cuDevicePrimaryCtxRetain", byref(self._context), self._device.index)
-        self._check("cuCtxSetCurrent", self._context)
+        self._check("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent_v2(byref(c_void_p()))
 
     def _describe(self, status: int) -> str:
         self._driver.cuGetErrorString(status, byref(text := c_char_p()))
