@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.utils._device import _device_constructors
 
 from placement._core.torch_facts import torch_knows
 from placement._diagnose.frames import variables
@@ -162,6 +161,8 @@ def _makes_a_new_tensor(function: object, call: ast.Call, frame: FrameType) -> b
     if type(function) is not BuiltinFunctionType:
         return False
     if function not in _FROM_DATA:
+        from torch.utils._device import _device_constructors
+
         return function in _device_constructors()
     data = call.args[0] if call.args else ast.Constant(None)
     value = value_of(data, frame)
