@@ -17,7 +17,7 @@ from placement.testing import simulate, transfer_counts
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
 STEERING_VARIABLES = re.compile(
-    r"VISIBLE|RANK|WORLD_SIZE|DEVICE_ORDER|^(SLURM|OMPI|PMI|PALS|MPI|PLACEMENT|ZE|TRITON)_"
+    r"VISIBLE|RANK|WORLD_SIZE|DEVICE_ORDER|^(SLURM|OMPI|PMI|PALS|MPI|PLACEMENT|ZE|ONEAPI|TRITON)_"
 )
 
 needs_simulator = pytest.mark.skipif(torch.__version__ < "2.9", reason="needs torch 2.9")
