@@ -35,9 +35,9 @@ def first_library(candidates: Iterable[str | Path], remedy: str) -> ctypes.CDLL:
 
 def _file_of(function: Any) -> bytes:
     """The library that has `function`. The loader may have found it by a bare name."""
-    found = (c_void_p * 4)()  # a Dl_info, which starts with the file's name
+    found = (c_char_p * 4)()  # a Dl_info, which starts with the file's name
     ctypes.CDLL(None).dladdr(function, found)
-    return ctypes.string_at(found[0])
+    return found[0] or b""
 
 
 @cache
