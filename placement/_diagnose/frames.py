@@ -30,7 +30,7 @@ def users_own(frames: list[FrameType]) -> list[FrameType]:
     def outside(*folders: str) -> list[FrameType]:
         return [frame for frame in frames if not frame.f_code.co_filename.startswith(folders)]
 
-    ours = (*OUR_AND_TORCHS_FOLDERS, "<frozen ")
+    ours = (*OUR_AND_TORCHS_FOLDERS, "<frozen ", "<eval_with_key>")  # the last is a traced graph
     installed = (sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
     own = [frame for frame in outside(*ours, *installed) if not _is_installed_elsewhere(frame)]
     return own or [frame for frame in outside(*ours) if not _is_the_shells(frame)] or frames

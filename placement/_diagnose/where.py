@@ -56,7 +56,11 @@ def where(obj: object = UNSET) -> Report:
     if obj is UNSET:
         stack = [frame for frame, _ in traceback.walk_stack(caller)]
         return _of_memory(memory.holders(list(dict.fromkeys([*users_own(stack[::-1]), caller]))))
-    survey = Survey(obj, name_in(caller, obj))
+    try:
+        survey = Survey(obj, name_in(caller, obj))
+    except Exception:  # a subclass may refuse all of torch's functions
+        with torch._C.DisableTorchFunctionSubclass():
+            survey = Survey(obj, name_in(caller, obj))
     rows = [Row(*entry[:5]) for entry in survey.entries]
     notes = ["It holds no tensors.", survey.not_entered_note(), "where() shows what holds memory."]
     return Report(rows, survey.tables() if rows else (), " ".join(filter(None, notes)))

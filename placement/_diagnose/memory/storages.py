@@ -30,6 +30,10 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
     if is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for each in inner if isinstance(each, Tensor) for part in parts_of(each)]
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # it may wrap others
+        wrapped = [each for each in vars(tensor).values() if issubclass(type(each), Tensor)]
+        if wrapped:
+            return [part for each in wrapped for part in parts_of(each)]
     layout = read(tensor, "layout")
     if layout is torch.sparse_coo:
         return [tensor._values(), tensor._indices()]

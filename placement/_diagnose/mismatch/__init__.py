@@ -29,8 +29,10 @@ def explanation(error: BaseException) -> list[str]:
     involved = tensors_at_the_failure([each.tb_frame for each in chain[chain.index(entry) + 1 :]])
     words = re.findall(r"\b(?:cpu|meta|[a-z]+:\d+)\b", str(error))
     mentioned = {torch.device(word) for word in words if torch_knows(word)}
-    suspects = _with_one_deduced(find_suspects(entry, involved), mentioned)
+    suspects = _with_one_deduced(_without_wrong_guesses(find_suspects(entry, involved)), mentioned)
     solid = [each for each in suspects if each.device and not is_cpu_scalar(each.tensor)]
+    if all(each.device for each in suspects) and len({each.device for each in solid}) < 2:
+        solid = suspects  # this operator takes no scalar from the CPU
     if len({each.device for each in solid} | mentioned) == 1 and "type (" in str(error):
         return []  # a convolution words a dtype mismatch the same way
     verdict = Verdict(solid, mentioned, involved, entry)
@@ -57,6 +59,18 @@ def explanation(error: BaseException) -> list[str]:
             f"`{empty.name}` has no data, so no move helps. Make or load it on a device.",
         ]
     return lines + [f"Fix: {fix}" for fix in verdict.fixes(callers)]
+
+
+def _without_wrong_guesses(suspects: list[Suspect]) -> list[Suspect]:
+    """If all seem to be on one device, then a temporary is not where its ingredients suggest."""
+    if len({each.device for each in suspects}) > 1:
+        return suspects
+    return [
+        each
+        if each.tensor is not None
+        else each._replace(device=None, kind="temporary", made_of=())
+        for each in suspects
+    ]
 
 
 def _with_one_deduced(suspects: list[Suspect], mentioned: set[torch.device]) -> list[Suspect]:

@@ -20,18 +20,47 @@ class Surroundings:
         self._around = self._around[: self._around.index(self._scope)]
         self._statement = next(each for each in self._around if isinstance(each, ast.stmt))
 
+    @property
+    def is_at_the_top(self) -> bool:
+        return self._scope is self.tree
+
     def has_room_before(self) -> bool:
         """Whether a statement just above the failing line would run before it, each time."""
         statement = self._statement
         if any(isinstance(each, _EXPRESSION_SCOPES) for each in self._around):
             return False
-        outer = self._around[self._around.index(statement) + 1 :][:1]
-        is_on_a_header = any(getattr(each, "lineno", 0) == statement.lineno for each in outer)
-        is_repeated_or_late = isinstance(statement, ast.While) or (
-            isinstance(statement, ast.If)
-            and any(getattr(each, "orelse", 0) == [statement] for each in outer)
+        statements = (each for each in ast.walk(self.tree) if isinstance(each, ast.stmt))
+        if sum(each.lineno == statement.lineno for each in statements) > 1:
+            return False
+        is_an_elif = any(getattr(each, "orelse", None) == [statement] for each in self._around)
+        return not (
+            isinstance(statement, ast.While) or (isinstance(statement, ast.If) and is_an_elif)
         )
-        return not (is_on_a_header or is_repeated_or_late)
+
+    def stores_into(self, text: str) -> bool:
+        """Whether the failing statement goes on to assign to an item of this."""
+        items = (each for each in ast.walk(self._statement) if isinstance(each, ast.Subscript))
+        return any(isinstance(e.ctx, ast.Store) and ast.unparse(e.value) == text for e in items)
+
+    def needs_on_the_host(self, name: str) -> bool:
+        return any(
+            isinstance(each, ast.Attribute)
+            and each.attr == "numpy"
+            and ast.unparse(each.value) == name
+            for each in ast.walk(self._scope)
+        )
+
+    def sets_again(self, attribute: str) -> bool:
+        """Whether a method other than `__init__` assigns it, which would undo a move."""
+        methods = (each for each in ast.walk(self.tree) if isinstance(each, _FUNCTIONS))
+        return any(
+            isinstance(each, ast.Attribute)
+            and isinstance(each.ctx, ast.Store)
+            and ast.unparse(each) == attribute
+            for method in methods
+            if method.name != "__init__"
+            for each in ast.walk(method)
+        )
 
     def is_used_only_here(self, name: str) -> bool:
         """Whether no other code, nor a later round of a loop, would read a new value of it."""

@@ -10,7 +10,7 @@ from collections import UserDict
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
-from types import FrameType, MemberDescriptorType, TracebackType
+from types import FrameType, MemberDescriptorType, ModuleType, TracebackType
 from typing import Any
 
 from torch.nn import Module, ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
@@ -112,7 +112,8 @@ def _attribute(holder: object, name: str) -> Any:
         return next((table[name] for table in tables if name in table), UNKNOWN)
     if found is UNKNOWN:
         return _item(holder, name)  # a dictionary with dotted access
-    return UNKNOWN if hasattr(type(found), "__get__") else found
+    is_computed = hasattr(type(found), "__get__") and not issubclass(type(holder), ModuleType)
+    return UNKNOWN if is_computed else found
 
 
 def _item(holder: Any, key: object) -> Any:

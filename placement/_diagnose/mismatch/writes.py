@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections import UserDict
 from types import FrameType
 from typing import NamedTuple
 
@@ -33,21 +34,24 @@ def writes_of(node: ast.AST, frame: FrameType) -> Writes:
     receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
     given = [each for each in operands(node) if each is not node.func]
     if issubclass(type(function), Module):
-        return Writes([], given if _writes_to_its_input(function) else [])
+        is_all = _writes_to_its_input(function)
+        return Writes([], [each for each in given if is_all or _has_state(value_of(each, frame))])
     if receiver is not None and _is_a_tensors(receiver, name, frame):
         return Writes([receiver] if name.endswith("_") else [], [])
     home = getattr(function, "__module__", None) or ""
     name = getattr(function, "__name__", name)
     if home not in _TELLING_MODULES and not home.startswith("torch._C"):
-        is_forward = name == "forward"
-        return Writes([], [] if is_forward else [*filter(None, [receiver]), *given])
+        owner = type(value_of(receiver, frame)).__module__ if receiver else ""
+        is_a_builtin = function is UNKNOWN and receiver is None and name in ("sum", "max", "min")
+        only_reads = is_a_builtin or name == "forward" or owner.startswith("torch.distributions")
+        return Writes([], [] if only_reads else [*filter(None, [receiver]), *given])
     if out := [each.value for each in node.keywords if each.arg == "out"]:
         return Writes(list(operands(ast.Tuple(out))), [])
     if name.endswith("_") and node.args and not isinstance(node.args[0], ast.Starred):
         return Writes(list(operands(ast.Tuple([node.args[0]]))), [])
     is_told_to = any(each.arg in (None, "inplace", "max_norm") for each in node.keywords)
-    may_write = is_told_to or name.endswith("_") or any(word in name for word in _SILENT_WRITERS)
-    return Writes([], given if may_write else [])
+    is_a_writer = is_told_to or name.endswith("_") or any(word in name for word in _SILENT_WRITERS)
+    return Writes([], given if is_a_writer else [])
 
 
 def _name_of(call: ast.Call) -> str:
@@ -57,6 +61,13 @@ def _name_of(call: ast.Call) -> str:
 def _is_a_tensors(receiver: ast.expr, name: str, frame: FrameType) -> bool:
     holder = value_of(receiver, frame)
     return hasattr(Tensor, name) and (holder is UNKNOWN or issubclass(type(holder), Tensor))
+
+
+def _has_state(value: object) -> bool:
+    """Such as a cache of keys and values, which a model adds to."""
+    return value is not UNKNOWN and not issubclass(
+        type(value), (Tensor, tuple, list, dict, UserDict)
+    )
 
 
 def _writes_to_its_input(module: Module) -> bool:
@@ -70,15 +81,6 @@ def _writes_to_its_input(module: Module) -> bool:
     return False
 
 
-def has_a_write(tree: ast.AST) -> bool:
-    """Whether its syntax shows one, to whatever."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call):
-            name = _name_of(node)
-            if name.endswith("_") and not name.endswith("__") and name != "requires_grad_":
-                return True
-        is_a_store = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-        is_told_to = isinstance(node, ast.keyword) and node.arg in ("out", "inplace")
-        if is_a_store or is_told_to or isinstance(node, ast.AugAssign):
-            return True
-    return False
+def may_write(node: ast.AST, frame: FrameType) -> bool:
+    """Whether it, or any part of it, may."""
+    return any(any(writes_of(each, frame)) for each in ast.walk(node))

@@ -203,3 +203,18 @@ def test_the_shells_own_variables_are_not_named_wherever_it_is_installed(tmp_pat
     output = run_code(code, paths=[tmp_path], IPYTHONDIR=str(tmp_path))
     assert "on sim:0  hidden in step()" in output
     assert " in run_" not in output
+
+
+def test_a_subclass_that_refuses_every_function_is_listed(sim):
+    refuse = classmethod(lambda *_, **__: NotImplemented)
+    odd = mebibytes(1).as_subclass(type("Odd", (torch.Tensor,), {"__torch_function__": refuse}))
+    assert [(row.device, row.nbytes) for row in where([odd])] == [(sim[0], MIB)]
+
+
+def test_a_wrapper_counts_only_what_it_wraps(sim):
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+
+    odd = torch.Tensor._make_wrapper_subclass(Wrapper, (MIB,), device=sim[0])  # noqa: SLF001
+    odd.inner = mebibytes(2)
+    assert large_holders() == [("odd", 2)]

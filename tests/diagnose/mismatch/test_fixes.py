@@ -91,6 +91,21 @@ PROGRAMS = {
         "g = torch.Generator()\nthere + torch.randn(3, generator=g)",
         ["torch.randn(3, generator=g)"],
     ),
+    "labels that a list also holds": (
+        "data = [torch.tensor([0, 1])]\nfor labels in data:\n    F.cross_entropy(there, labels)",
+        ["labels"],
+    ),
+    "a scalar": ("one = torch.tensor(1.0)\ntorch.stack([there.sum(), one])", ["one"]),
+    "a function on one line": ("to_device(net)\ndef f(x): return net(x)\nf(x)", ["x"]),
+    "an attribute that forward makes": (
+        DERIVED.format("[0 for self.table in [torch.ones(3)]] and x * self.table")
+        + "to_device(net)(there)",
+        ["self.table"],
+    ),
+    "an input beside a default device": (
+        "with torch.device('sim:0'):\n    x + torch.ones(3)",
+        ["x"],
+    ),
     "a table that is indexed": ("rows = torch.tensor([0], device='sim:0')\nx[rows]", ["x"]),
 }
 
@@ -164,3 +179,14 @@ def test_a_trained_tensor_is_moved_only_where_it_is_used(failure):
 )
 def test_weights_on_meta_or_placed_on_purpose_get_no_fix(program, failure):
     assert "Fix:" not in failure(PRELUDE + program)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "norm = nn.BatchNorm1d(3)\nmean = norm.running_mean\nnorm(there)",
+        "shadow = net.state_dict()\nnet(there)",
+    ],
+)
+def test_a_model_whose_tensors_are_held_elsewhere_gets_words(program, failure):
+    assert re.findall(r"Fix: (\w+)", failure(PRELUDE + program)) == ["put"]

@@ -22,7 +22,7 @@ from placement import to_device
 torch.manual_seed(0)
 base, there = torch.arange(1.0, 7).reshape(2, 3).clone(), torch.arange(3.0).to(DEVICE) + 1
 layer, net = nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 3).to(DEVICE)
-seen = []
+seen, relu, index = [], nn.Threshold(2, 0, inplace=True), torch.tensor([0]).to(DEVICE)
 def bump(tensor, by):
     tensor.add_(1)
     return by
@@ -40,6 +40,7 @@ SCOPES = [
     ("pair = (base[0], 1)\n{}", "pair[0]"),
     ("box = types.SimpleNamespace(x=base[0] * 2)\n{}\nseen.append(box.x)", "box.x"),
     ("for t in layer.parameters():\n    {}", "t"),
+    ("state = layer.state_dict()\nt = state['bias']\n{}", "t"),
     ("t = torch.from_numpy(base.numpy()[0])\n{}", "t"),
 ]
 MISTAKES = [
@@ -50,6 +51,9 @@ MISTAKES = [
     "seen.extend([each(there) for each in (net, layer)])",
     "seen.append(there * torch.tensor([each.sum() for each in there]) + T)",
     "seen.append(bump(T, T + there))",
+    "seen.append(F.mse_loss(there, T.view(-1, 3)[0]))",
+    "seen.append(relu(T) + there)",
+    "T[index] = T[index] + 1",
     "T.copy_(0.5 * T + there)",
     "T.mul_(2).add_(there)",
     "T[...] += there",
