@@ -49,7 +49,10 @@ def writes_of(node: ast.AST, frame: FrameType) -> Writes:
         return Writes(list(operands(ast.Tuple(out))), [])
     if name.endswith("_") and node.args and not isinstance(node.args[0], ast.Starred):
         return Writes(list(operands(ast.Tuple([node.args[0]]))), [])
-    is_told_to = any(each.arg in (None, "inplace", "max_norm") for each in node.keywords)
+    code = getattr(function, "__code__", None)
+    by_position = code.co_varnames[: min(len(node.args), code.co_argcount)] if code else ()
+    named = {*by_position, *(each.arg for each in node.keywords)}
+    is_told_to = not named.isdisjoint([None, "inplace", "max_norm"])
     is_a_writer = is_told_to or name.endswith("_") or any(word in name for word in _SILENT_WRITERS)
     return Writes([], given if is_a_writer else [])
 

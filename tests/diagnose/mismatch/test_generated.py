@@ -53,6 +53,7 @@ MISTAKES = [
     "seen.append(bump(T, T + there))",
     "seen.append(F.mse_loss(there, T.view(-1, 3)[0]))",
     "seen.append(relu(T) + there)",
+    "seen.append(F.threshold(T, 2, 0, True) + there)",
     "T[index] = T[index] + 1",
     "T.copy_(0.5 * T + there)",
     "T.mul_(2).add_(there)",
