@@ -190,3 +190,10 @@ def test_a_program_can_be_pickled():
     x = torch.zeros(1, dtype=torch.int32)
     pickle.loads(pickle.dumps(program))["f"](x, **ONE)
     assert x.item() == 3
+
+
+def test_another_source_file_among_the_options_is_linked(tmp_path):
+    (tmp_path / "seven.cpp").write_text("int seven() { return 7; }")
+    source, x = "int seven();\n__global__ void f(int* x) { *x = seven(); }", torch.zeros(1).int()
+    Program(source, options={"host": [str(tmp_path / "seven.cpp")]})["f"](x, **ONE)
+    assert x.item() == 7

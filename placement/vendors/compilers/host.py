@@ -35,6 +35,7 @@ _CHECKS = [
     f"-Wframe-larger-than={_LARGEST_FRAME}",
 ]
 _LINKING = ["-shared", "-Wl,-z,defs,--wrap=__assert_fail,--wrap=abort"]
+_FILE_TO_LINK = re.compile(r"[^-].*\.(c|cc|cpp|cxx|o|a|so)")
 # Not -ffast-math: before GCC 13, loading that library changes the whole process's arithmetic.
 _FAST_MATH = ["-fno-math-errno", "-freciprocal-math"]
 _REWRITES = {
@@ -71,7 +72,8 @@ class _HostCompiler:
         flags = [*(_FAST_MATH if source.fast_math else ()), *source.options.get(self.name, [])]
         with tempfile.TemporaryDirectory() as folder:
             unit, output = f"{folder}/kernel.o", f"{folder}/kernel.so"
-            self._run(source, [*_CHECKS, "-c", "-xc++", "-", *flags, "-o", unit], self.text(source))
+            own = [flag for flag in flags if not _FILE_TO_LINK.fullmatch(flag)]
+            self._run(source, [*_CHECKS, "-c", "-xc++", "-", *own, "-o", unit], self.text(source))
             self._run(source, [*_LINKING, unit, *flags, "-o", output])
             return Binary(Path(output).read_bytes(), dict.fromkeys(source.types))
 
