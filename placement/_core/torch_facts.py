@@ -19,6 +19,11 @@ def has_own_to(tensor: Tensor) -> bool:
     return type(tensor).to is not Tensor.to
 
 
+def is_on_meta(tensor: Tensor) -> bool:
+    """`is_meta` is also true of a wrapper that has data and names another device, as torchax's."""
+    return tensor.is_meta and tensor.device.type == "meta"
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True

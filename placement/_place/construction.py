@@ -13,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from placement._core.torch_facts import is_on_meta
 from placement._move.options import check_dtype
 from placement._place.parts import Construction, Options, move_alone, move_whole
 from placement._select.chooser import global_chooser
@@ -92,7 +93,7 @@ def _device_argument(function: Any, args: Any, kwargs: Any) -> object:
 
 def _has_only_empty_weights(built: object) -> bool:
     # accelerate's init_empty_weights does this without changing the default device.
-    return isinstance(built, Module) and {p.is_meta for p in built.parameters()} == {True}
+    return isinstance(built, Module) and set(map(is_on_meta, built.parameters())) == {True}
 
 
 def _end_part(part: Construction, built: Any) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from placement._core.torch_facts import is_on_meta
 from placement._walk.access import MANAGED
 from placement._walk.identity import IdentitySet, Things
 from placement._walk.leaf import Leaf, Role
@@ -91,7 +92,7 @@ class Graph:
     def templates(self) -> IdentitySet[Tensor]:
         """The tensors on `meta` that a module holds but `Module.to` would never come to."""
         candidates = self.leaves.keys() if self.unregistered else self.leaves.keys() & self.links
-        on_meta = [self.leaves[key] for key in candidates if self.leaves[key].tensor.is_meta]
+        on_meta = [self.leaves[key] for key in candidates if is_on_meta(self.leaves[key].tensor)]
         if not (on_meta and self.modules):
             return IdentitySet()
         held, reached = self.below(self.modules), self.reached_by_torch()

@@ -17,6 +17,7 @@ from torch.nn import Module, Parameter
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from placement._core.torch_facts import is_on_meta
 from placement._move.goal import Goal
 from placement._move.parameters import Successors, give_data, renew_rnn_weights
 from placement._move.transfer.copier import Copier
@@ -58,7 +59,7 @@ class Lineage:
         grad = parameter.grad
         if grad is None:
             return give_data(parameter, data)
-        if grad.is_meta:
+        if is_on_meta(grad):
             return False
         # A swap drops the gradient, and a parameter takes none from another device.
         with torch.no_grad():
@@ -97,7 +98,7 @@ class Lineage:
         """Of two that were made from a tied weight, each for its own module."""
         if not _are_alike(first, second) or self._copies & {view_of(first), view_of(second)}:
             return False
-        return first.is_meta or torch.equal(first, second)
+        return is_on_meta(first) or torch.equal(first, second)
 
     def dropped(self) -> Things:
         """The old parameters that no module holds now, though a new one has their name."""

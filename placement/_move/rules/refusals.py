@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from placement._core.torch_facts import is_on_meta
 from placement._errors import PlacementError
 from placement._move.rules.tensors import Mover, Step
 from placement._walk.access import MANAGED
@@ -28,7 +29,7 @@ def refuse(graph: Graph, steps: list[Step], paths: Paths) -> None:
 
 
 def refuse_if_on_meta(leaving: Tensor, paths: Paths) -> None:
-    if leaving.is_meta:
+    if is_on_meta(leaving):
         raise PlacementError(
             f"{paths.of(leaving)} is on the meta device, so it has no data to move. "
             "Nothing was moved. Load the weights with load_state_dict(..., assign=True), or "

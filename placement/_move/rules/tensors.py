@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from placement._core.torch_facts import is_on_meta
 from placement._move.goal import Goal
 from placement._move.request import Request
 from placement._move.rules.methods import OwnMethods
@@ -51,7 +52,7 @@ class TensorRules:
         if tensor in request.replacements:
             return None
         # A skipped buffer may also be a plain attribute, and that holder can get a copy.
-        if tensor in self.staying and (keeps_identity or is_registered or tensor.is_meta):
+        if tensor in self.staying and (keeps_identity or is_registered or is_on_meta(tensor)):
             return None
         has_a_holder_to_change = self._graph.links_to(tensor) and request.may_change(tensor)
         if is_registered and not self._is_in_a_plain_module(leaf):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from placement._core.torch_facts import is_out_of_memory
+from placement._core.torch_facts import is_on_meta, is_out_of_memory
 from placement._errors import warn_once
 from placement._move.plan import Plan
 from placement._move.rules.tensors import Mover
@@ -48,7 +48,7 @@ def _is_derived(tensor: Tensor, graph: Graph) -> bool:
 
 
 def _changes(tensor: Tensor, dtype: torch.dtype) -> bool:
-    if tensor.is_meta:
+    if is_on_meta(tensor):
         return False
     try:
         old = tensor.detach().cpu()  # the device may have no room for this
