@@ -25,7 +25,9 @@ def give_data(tensor: Tensor, data: Tensor) -> bool:
     if not is_wrapper and torch._has_compatible_shallow_copy_type(tensor, data):
         tensor.data = data
         return True
-    if is_wrapper:  # its inner tensors are its attributes, so those must be swapped too
+    if not is_wrapper and (_is_opaque(tensor) or _is_opaque(data)):
+        twin = _twin_of_the_datas_class(tensor, data)
+    elif is_wrapper:  # its inner tensors are its attributes, so those must be swapped too
         twin = data.detach().requires_grad_(tensor.requires_grad)
         vars(twin).update({**vars(tensor), **vars(twin)})
     else:
@@ -38,6 +40,22 @@ def give_data(tensor: Tensor, data: Tensor) -> bool:
         return False
     _attach_hooks(tensor, tensor)  # still listed on the object, but wired to what it lost
     return True
+
+
+def _is_opaque(tensor: Tensor) -> bool:
+    """Its class is what holds its data, and does not show torch where. torchax's tensors are so."""
+    has_own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return has_own_dispatch and not is_traceable_wrapper_subclass(tensor)
+
+
+def _twin_of_the_datas_class(tensor: Tensor, data: Tensor) -> Tensor:
+    """An opaque class, and the attributes that it sets, come and go with the data."""
+    twin = Parameter(data, False) if isinstance(tensor, Parameter) else data.detach()
+    of_the_class = {"_is_param", *vars(tensor.detach())} if _is_opaque(tensor) else ()
+    for name, value in vars(tensor).items():
+        if name not in of_the_class:
+            vars(twin).setdefault(name, value)
+    return twin.requires_grad_(tensor.requires_grad)
 
 
 class Successors:

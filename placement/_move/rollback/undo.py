@@ -29,6 +29,8 @@ class SavedTensor:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.data, self.cls = tensor, tensor.data, type(tensor)
+        if self.data is tensor:  # a subclass's own `data`, as on torchax
+            self.data = tensor.detach()
         self.requires_grad = tensor.requires_grad
         self.grad = tensor.grad if tensor.is_leaf else None
         # A subclass's own `to` may quantise it in place, and note that in its attributes.
