@@ -23,7 +23,11 @@ def device_with(monkeypatch):
 
 def test_a_stub_is_a_generator_that_cannot_be_read(device_with):
     """google/torchax: torchax/device_module.py."""
-    device = device_with(get_rng_state=lambda: [], set_rng_state=lambda new_state, device: None)
+
+    def nothing():
+        return []
+
+    device = device_with(get_rng_state=nothing, set_rng_state=lambda new_state, device: None)
     state, drawn = saved_state(device), torch.rand(2)
     with warns_once("cannot be read"):
         restore_state(device, state)
