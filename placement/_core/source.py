@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _ADDING_HEADERS = ("-I", "-i", "--include", "--pre-include", "--sysroot", "-Wp,", "-Xpre", "@")
 _SEARCH_PATHS = ("CPATH", "CPLUS_INCLUDE_PATH")
-_INCLUDE = re.compile(r"(?:#\s*include|__has_include)\s*(?:<([^>\n]*)>)?")
+_INCLUDE = re.compile(r"(?:#(?:\s|/\*.*?\*/)*include|__has_include)\s*(?:<([^>\n]*)>)?")
 _COMES_WITH_A_COMPILER = re.compile(
     r"(cuda_(bf16|fp8)|cooperative_groups|mma|stdbool|stddef|stdlib|string)\.h"
     r"|cstddef|cstdlib|cstring|type_traits|cuda/std/\w+|hip/hip_\w+\.h"
@@ -27,6 +27,8 @@ _STANDARD = "assert|float|limits|math|stdint|stdio"
 _IN_EVERY_PRELUDE = re.compile(
     rf'#[ \t]*include[ \t]*([<"]cuda(_fp16|_runtime)?\.h[>"]|<c({_STANDARD})>|<({_STANDARD})\.h>)'
 )
+# The prelude has defined `assert` before the author's macros are known.
+_NO_ASSERTS = "#ifdef NDEBUG\n#undef assert\n#define assert(...) ((void)0)\n#endif\n"
 
 
 class Source(NamedTuple):
@@ -43,7 +45,7 @@ class Source(NamedTuple):
         """Errors cite the author's own lines, and then one line of "names" for each name."""
         aliases = "".join(f"using pl_{n} = {told};\n" for n, told in enumerate(self.types.values()))
         body = f'#line 1 "kernel.cu"\n{_IN_EVERY_PRELUDE.sub("", code)}\n\n#line 1 "names"\n'
-        return prelude + self.header + self.defines + body + aliases
+        return prelude + self.header + self.defines + _NO_ASSERTS + body + aliases
 
 
 class Binary(NamedTuple):
@@ -79,7 +81,8 @@ def build(source: Source, compiler: Compiler) -> Binary:
     if _may_read_own_headers(source, text, [*options, *compiler.flags_from_environment]):
         binary = _compile(source, compiler)  # we would not notice a change in them
     else:
-        inputs = (text, options, source.fast_math, compiler.target, compiler.identity)
+        paths = list(map(os.environ.get, _SEARCH_PATHS))
+        inputs = (text, options, paths, source.fast_math, compiler.target, compiler.identity)
         file = cached("kernel.bin", inputs, lambda to: _store(_compile(source, compiler), to))
         code, names = json.loads(content_of(file))
         binary = Binary(base64.b64decode(code), names)

@@ -197,3 +197,14 @@ def test_another_source_file_among_the_options_is_linked(tmp_path):
     source, x = "int seven();\n__global__ void f(int* x) { *x = seven(); }", torch.zeros(1).int()
     Program(source, options={"host": [str(tmp_path / "seven.cpp")]})["f"](x, **ONE)
     assert x.item() == 7
+
+
+def test_edge_cases_have_a_gpus_results(compiling):
+    source = """__global__ void f(int* x, float large) {
+      assert(large < 0);
+      x[threadIdx.x] = __shfl_xor_sync(15, int(threadIdx.x), 2, 2);
+      if (threadIdx.x == 0) x[4] = __float2int_rn(large);
+    }"""
+    x = torch.zeros(5, dtype=torch.int32, device=compiling)
+    Program(source, defines={"NDEBUG": 1})["f"](x, 7e10, grid=1, block=4)
+    assert x.tolist() == [0, 1, 0, 1, 2**31 - 1]
