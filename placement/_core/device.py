@@ -61,6 +61,7 @@ class Clues(NamedTuple):
     falls_back_on: Callable[[machine.Chip], bool] | None = None
     drivers: tuple[str, ...] = ()  # kernel drivers that give access to those
     device_node: str | None = None
+    other_node: str | None = None  # needed too, but absent from some healthy machines
     container_option: str = ""
     libraries: Mapping[str, str] = {}  # a pattern for a missing shared library, and the remedy
     busy_remedy: str = ""  # where a device serves one process at a time

@@ -130,14 +130,28 @@ def _unused_hardware(
     found = _on_the_bus(backend, chips)
     if reason or not installed:
         return Fault(f"{found}, but {reason or describe_torch()}", backend.clues.remedy)
-    if fault := _out_of_reach(backend, chips):
-        return fault
-    if variable := _variable_to_blame(backend, len(chips)):
+    return (
+        _out_of_reach(backend, chips)
+        or _none_selected(backend, len(chips), found)
+        or _other_node(backend, found)
+        or Fault(f"{found} with a driver, but torch finds none", _last_resort(backend))
+    )
+
+
+def _none_selected(backend: Backend, count: int, found: str) -> Fault | None:
+    if variable := _variable_to_blame(backend, count):
         return Fault(
             f"{found}, but {variable}={os.environ[variable]!r} selects none that torch can use",
             f"Unset {variable}, or list devices that exist, counting from 0.",
         )
-    return Fault(f"{found} with a driver, but torch finds none", _last_resort(backend))
+    return None
+
+
+def _other_node(backend: Backend, found: str) -> Fault | None:
+    node = backend.clues.other_node
+    if node and (machine.in_container() or machine.device_nodes(node)):
+        return _unreachable_node(node, backend.clues.container_option, found)
+    return None
 
 
 def _on_the_bus(backend: Backend, chips: list[machine.Chip]) -> str:
@@ -152,7 +166,9 @@ def _out_of_reach(backend: Backend, chips: list[machine.Chip]) -> Fault | None:
         instead = ", ".join(sorted(filter(None, drivers)))
         return Fault(
             f"{found}, but the driver is missing" + (f" ({instead} holds it)" if instead else ""),
-            f"Install {backend.maker.name}'s driver and reboot.",
+            "vfio keeps it for a virtual machine. Run there, or give it back to its own driver."
+            if "vfio" in instead
+            else f"Install {backend.maker.name}'s driver and reboot.",
         )
     return _unreachable_node(clues.device_node, clues.container_option, found) or _selector(backend)
 
@@ -171,6 +187,8 @@ def _unused_in_wsl(backend: Backend) -> Fault | None:
         return None
     node, found = machine.WSL_NODE, "WSL has a GPU"
     fault = _unreachable_node(node, f"--device {node}", found) or _selector(backend)
+    if not fault and any(os.environ.get(v, "0").strip() != "0" for v in backend.clues.visibility):
+        fault = _none_selected(backend, 1, found)
     fault = fault or Fault(
         f"{found} ({node}) and {describe_torch()}, but it finds no device", backend.clues.wsl_remedy
     )

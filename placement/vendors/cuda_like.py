@@ -31,7 +31,8 @@ def torch_build() -> str:
 def describe_torch() -> str:
     stacks = {"cpu": "CPU-only", "hip": "ROCm", "maca": "MetaX"}
     build = torch_build()
-    return f"torch {torch.__version__} is a {stacks.get(build, build.upper())} build"
+    article = "an" if build == "xpu" else "a"
+    return f"torch {torch.__version__} is {article} {stacks.get(build, build.upper())} build"
 
 
 def quiet_count(count: Callable[[], int]) -> int:

@@ -132,6 +132,7 @@ class Rocm(CudaLike):
             falls_back_on=lambda chip: _is_laptop_gpu(chip) and self.is_installed(),
             drivers=("amdgpu",),
             device_node="/dev/kfd",
+            other_node="/dev/dri/renderD*",
             container_option="--device /dev/kfd --device /dev/dri",
             wsl_remedy=_IN_WSL,
             remedy="Install a ROCm build of torch: https://pytorch.org/get-started/locally/",

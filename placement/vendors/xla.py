@@ -11,7 +11,7 @@ import torch
 
 from placement._core import machine
 from placement._core.device import COMMON_DTYPES, Backend, Clues, Device
-from placement._errors import warn_once
+from placement._errors import Fault, warn_once
 
 
 def _xla(part: str = "") -> Any:
@@ -115,6 +115,15 @@ class Xla(Backend):
             return f"torch_xla runs on {runtime} (PJRT_DEVICE), which is another backend"
         # Under SPMD, one virtual device stands for all the chips.
         return 1 if _is_spmd() else int(_xla().device_count())
+
+    def why_no_device(self) -> Fault | None:
+        chosen = os.environ.get("PJRT_DEVICE", self.runtime)
+        if self.runtime and chosen != self.runtime and self.clues.chips():
+            return Fault(
+                f"PJRT_DEVICE={chosen!r} puts torch_xla on another runtime",
+                f"Unset PJRT_DEVICE, or set it to {self.runtime}.",
+            )
+        return None
 
     def current_index(self) -> int:
         return int(_xla().device().index or 0)

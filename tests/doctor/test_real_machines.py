@@ -257,3 +257,33 @@ def test_a_vendors_torch_that_lacks_its_toolkit_is_not_to_be_replaced(host):
     host.install("torch", lacking("libmupti.so.0.2"))
     report = run_doctor(host, status=1, without_torch=True)
     assert "remedy: Install what provides libmupti.so.0.2" in report
+
+
+def test_a_radeons_container_needs_the_render_nodes_too(host, monkeypatch):
+    host.plug_in(AMD, driver="amdgpu")
+    host.touch("/dev/kfd")
+    host.touch("/.dockerenv")
+    BUILDS["rocm"](monkeypatch)
+    assert "(/dev/dri/renderD* is missing)" in the_warning()
+
+
+def test_in_wsl_a_wrong_index_is_blamed_before_the_runtime(host, monkeypatch):
+    host.become_wsl()
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
+    BUILDS["rocm"](monkeypatch)
+    assert "Unset HIP_VISIBLE_DEVICES" in the_warning()
+
+
+def test_a_card_for_a_virtual_machine_needs_no_new_driver(host, monkeypatch):
+    host.plug_in(INTEL, 0x56A0, driver="vfio-pci")
+    BUILDS["xpu"](monkeypatch)
+    assert "for a virtual machine" in the_warning()
+
+
+def test_cores_that_pjrt_device_passes_over_need_no_new_package(host, monkeypatch):
+    host.plug_in(AMAZON, 0x7264, driver="neuron")
+    host.touch("/dev/neuron0")
+    stacks.neuron_xla(monkeypatch)
+    stacks.xla(monkeypatch, "CPU")
+    monkeypatch.setenv("PJRT_DEVICE", "CPU")
+    assert "Unset PJRT_DEVICE" in the_warning()
