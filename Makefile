@@ -14,10 +14,20 @@ AS_CUDA := -m placement simulate --as cuda --strict -m pytest -n 2 --dist loadfi
 CONDA_CREATE := micromamba create --quiet --yes -c conda-forge
 # With no network, and told to ask no cloud metadata server.
 ON_XLA := unshare -n env PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2
+ADD_PACKAGES := -m pip install --quiet --no-deps --no-compile --upgrade --target
+# For time, these leave out torch's module_db and the sweeps of Ctrl-C.
+STACK_MOVES := -m pytest -m "not slow" -k "not real_signals and not any_two_lines" \
+	tests/move tests/place tests/prefetch/test_prefetch.py --ignore tests/move/test_against_to.py
+ON_VULKAN := env PYTHONPATH=$(abspath $(ENVS)/vulkan) \
+	LD_LIBRARY_PATH=$(abspath $(ENVS)/lavapipe/lib) \
+	VK_DRIVER_FILES=$(abspath $(ENVS)/lavapipe)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json
+# With no folder to build in, torchada gives up on C++ that needs the real torch_musa.
+ON_TORCHADA := env PYTHONPATH=tests/stacks/musa_stub:$(ENVS)/torchada TORCH_EXTENSIONS_DIR=/dev/null
+ON_TORCHAX := unshare -n env PYTHONPATH=$(ENVS)/torchax JAX_PLATFORMS=cpu
 
 .PHONY: demo test lint bench test-hardware test-xla test-oldest test-broken-packages \
 	test-pretrained test-install test-libraries test-rehearsal test-cuda test-operators \
-	test-compilers test-programs test-as-cuda coverage notebooks
+	test-compilers test-programs test-as-cuda test-vulkan test-torchada test-torchax coverage notebooks
 
 demo: $(VENV)/.has-placement
 	$(BIN)/python examples/train.py $(ARGS)
@@ -81,6 +91,23 @@ test-xla: $(ENVS)/xla/.ready
 		tests/stacks/test_xla.py tests/place tests/prefetch/test_prefetch.py \
 		$(addprefix tests/move/,overrides rollback test_data.py test_identity.py test_modules.py \
 		test_owners.py test_properties.py test_state_dicts.py)
+
+test-vulkan test-torchada test-torchax: export OMP_NUM_THREADS = 1
+test-vulkan: $(VENV)/.has-tools $(ENVS)/vulkan/.ready $(ENVS)/lavapipe/.ready
+	$(ON_VULKAN) $(BIN)/python $(STACK_MOVES) --on vulkan:0 --stack vulkan \
+		tests/stacks/test_vulkan.py $(ARGS)
+
+test-torchada: $(VENV)/.has-tools $(ENVS)/torchada/.ready
+	for order in first last; do \
+		$(ON_TORCHADA) $(BIN)/python $(STACK_MOVES) --on musa:0 --stack torchada \
+			-p tests.stacks.torchada_$$order --ignore tests/move/transfer/test_packing.py \
+			tests/stacks/test_torchada.py $(ARGS) || exit; \
+	done
+
+# torchax does not import on torch 2.13.
+test-torchax: $(ENVS)/torch-2.9/.ready $(ENVS)/torchax/.ready
+	$(ON_TORCHAX) $(ENVS)/torch-2.9/bin/python $(STACK_MOVES) --on jax:0 --stack torchax \
+		tests/stacks/test_torchax.py $(ARGS)
 
 test-oldest: $(ENVS)/oldest/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/oldest/bin/python -m pytest -n 2 $(ARGS)
@@ -148,6 +175,32 @@ $(ENVS)/oldest/.ready: pyproject.toml
 
 $(ENVS)/hip/.ready:
 	$(CONDA_CREATE) -p $(abspath $(@D)) hip-runtime-amd=6.3.3
+	touch $@
+
+# Makes `import torch` call $(1), in child processes too. These two stacks have no such entry point.
+define autoload
+mkdir -p $(@D)/autoload-0.dist-info
+printf 'Name: autoload\nVersion: 0\n' > $(@D)/autoload-0.dist-info/METADATA
+printf '[torch.backends]\nstack = $(1)\n' > $(@D)/autoload-0.dist-info/entry_points.txt
+endef
+
+$(ENVS)/vulkan/.ready: | $(BIN)/python
+	$(BIN)/python $(ADD_PACKAGES) $(@D) torchvulkan==0.2.1
+	$(call autoload,torchvulkan:is_available)
+	touch $@
+
+$(ENVS)/torchax/.ready: | $(ENVS)/torch-2.9/.ready
+	$(ENVS)/torch-2.9/bin/python $(ADD_PACKAGES) $(@D) torchax==0.0.13 jax==0.10.2 jaxlib==0.10.2 \
+		ml_dtypes==0.7.0 opt_einsum==3.4.0 scipy==1.17.1
+	$(call autoload,torchax:enable_globally)
+	touch $@
+
+$(ENVS)/lavapipe/.ready:
+	$(CONDA_CREATE) -p $(abspath $(@D)) mesa-lavapipe=26.2.3 libvulkan-loader
+	touch $@
+
+$(ENVS)/torchada/.ready: | $(BIN)/python
+	$(BIN)/python $(ADD_PACKAGES) $(@D) torchada==0.1.103
 	touch $@
 
 $(ENVS)/broken/.ready: | $(BIN)/python

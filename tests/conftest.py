@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -9,14 +10,17 @@ from placement._select.chooser import global_chooser
 from placement._simulator.settings import state
 from tests.fakes import stacks
 from tests.fakes.host import Host
+from tests.stacks.limits import LIMITS, limit_of
 from tests.support import STEERING_VARIABLES, start_simulator
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 _DEVICE_FIXTURES = {"device", "device_or_meta", "streamed", "compiling"}
+_LIMITS_MET = pytest.StashKey[Counter]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--on", help="run the tests of moves on this device, such as xla:0")
+    parser.addoption("--stack", choices=LIMITS, help="with --on: the stack behind that device")
 
 
 def pytest_generate_tests(metafunc):
@@ -34,14 +38,25 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     """With --on, keep the tests that run on that device. The simulator would take its place."""
+    device, stack = config.getoption("--on"), config.getoption("--stack")
+    limits_met = config.stash[_LIMITS_MET] = Counter()
 
     def runs_there(item):
-        takes_it = not _DEVICE_FIXTURES.isdisjoint(item.fixturenames)
-        return takes_it or item.path.name in ("test_hardware.py", "test_xla.py")
+        if _DEVICE_FIXTURES.isdisjoint(item.fixturenames):
+            return item.path.name in ("test_hardware.py", "test_xla.py", f"test_{stack}.py")
+        if reason := stack and limit_of(stack, device, item.name):
+            limits_met[reason] += 1
+        return not reason
 
-    if config.getoption("--on"):
-        config.hook.pytest_deselected(items=[item for item in items if not runs_there(item)])
-        items[:] = filter(runs_there, items)
+    if device:
+        kept = dict.fromkeys(filter(runs_there, items))
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = kept
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for reason, count in config.stash.get(_LIMITS_MET, {}).items():
+        terminalreporter.write_line(f"{count} deselected: {reason}")
 
 
 def _device_for(request):
