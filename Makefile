@@ -11,6 +11,7 @@ ENVS := .envs
 SUITE := -m pytest -n 2 --dist worksteal
 AS_CUDA := -m placement simulate --as cuda --strict -m pytest -n 2 --dist loadfile -m stack \
 	tests/simulator/as_cuda
+BUILD_THE_SIMULATOR := from placement.testing import simulate; simulate()
 CONDA_CREATE := micromamba create --quiet --yes -c conda-forge
 # With no network, and told to ask no cloud metadata server.
 ON_XLA := unshare -n env PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 CPU_NUM_DEVICES=2
@@ -28,6 +29,7 @@ ON_TORCHAX := unshare -n env PYTHONPATH=$(ENVS)/torchax JAX_PLATFORMS=cpu
 .PHONY: demo test lint bench test-hardware test-xla test-oldest test-broken-packages \
 	test-pretrained test-install test-libraries test-rehearsal test-cuda test-operators \
 	test-compilers test-programs test-as-cuda test-vulkan test-torchada test-torchax coverage notebooks
+.PHONY: test-cuda-build test-cuda-runtime environments
 
 demo: $(VENV)/.has-placement
 	$(BIN)/python examples/train.py $(ARGS)
@@ -48,12 +50,19 @@ test-hardware:
 test-rehearsal: $(VENV)/.has-tools
 	$(BIN)/python -m pytest -m stack tests/stacks/test_rehearsal.py $(ARGS)
 
-# With no driver, with NVML showing cards, and over the runtime's stand-in.
-# Only the finding of devices can differ with no driver. The oracle starts CUDA, and the others fork.
-test-cuda: $(ENVS)/cuda/.ready
+test-cuda: test-cuda-build test-cuda-runtime
+
+# With no driver, only the finding of devices can differ. With NVML showing cards, so can the copies,
+# and whatever leans on the private parts of this newer torch.
+test-cuda-build: $(ENVS)/cuda/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python $(SUITE) $(ARGS) \
 		$(addprefix tests/,cli doctor manager select vendors)
-	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python -m tests.cuda.stand_ins nvml $(SUITE) $(ARGS)
+	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python -m tests.cuda.stand_ins nvml $(SUITE) $(ARGS) \
+		$(addprefix tests/,manager select vendors released move/transfer move/overrides place \
+		diagnose/mismatch prefetch/test_slabs.py redirect/test_code_for_cuda.py)
+
+# The oracle starts CUDA, and the others fork.
+test-cuda-runtime: $(ENVS)/cuda/.ready
 	$(ENVS)/cuda/bin/python -m tests.cuda.stand_ins runtime -m pytest -m stack tests/cuda \
 		--ignore tests/cuda/test_oracle.py
 	$(ENVS)/cuda/bin/python -m tests.cuda.stand_ins runtime -m pytest -m stack tests/cuda/test_oracle.py
@@ -112,7 +121,7 @@ test-torchax: $(ENVS)/torch-2.9/.ready $(ENVS)/torchax/.ready
 test-oldest: $(ENVS)/oldest/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/oldest/bin/python -m pytest -n 2 $(ARGS)
 
-test-broken-packages: $(VENV)/.has-tools $(ENVS)/broken/.ready
+test-broken-packages: $(VENV)/.has-tools $(ENVS)/broken/.ready $(ENVS)/npu/.ready
 	$(BIN)/python -m pytest -m stack tests/stacks/test_broken_packages.py $(ARGS)
 
 test-pretrained: $(VENV)/.has-tools
@@ -133,6 +142,12 @@ test-compilers: $(ENVS)/cuda/.ready $(ENVS)/hip/.ready
 
 test-install: $(VENV)/.has-tools
 	$(BIN)/python -m pytest -m stack tests/stacks/test_install.py $(ARGS)
+
+# What the longer targets need, so that `make -j2` can install it side by side.
+environments: $(ENVS)/cuda/.ready $(VENV)/.has-tools $(addprefix $(ENVS)/,$(addsuffix /.ready,\
+	oldest torch-2.9 xla))
+	$(ENVS)/cuda/bin/python -c '$(BUILD_THE_SIMULATOR)' & \
+		$(BIN)/python -c '$(BUILD_THE_SIMULATOR)'; wait
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -206,4 +221,8 @@ $(ENVS)/torchada/.ready: | $(BIN)/python
 $(ENVS)/broken/.ready: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) \
 		intel-extension-for-pytorch==2.8.0 torch-neuronx==1.0
+	touch $@
+
+$(ENVS)/npu/.ready: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) torch-npu==2.14.0 pyyaml
 	touch $@
