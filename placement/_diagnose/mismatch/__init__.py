@@ -10,7 +10,6 @@ import torch
 
 from placement._core.torch_facts import torch_knows
 from placement._diagnose.frames import entries, place_of, users_own
-from placement._diagnose.mismatch.fixes import Verdict
 from placement._diagnose.mismatch.suspects import (
     Suspect,
     find_suspects,
@@ -18,6 +17,7 @@ from placement._diagnose.mismatch.suspects import (
     is_cpu_scalar,
     tensors_at_the_failure,
 )
+from placement._diagnose.mismatch.verdict import Verdict
 
 HEADING = "Device mismatch at "
 

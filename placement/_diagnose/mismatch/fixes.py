@@ -1,7 +1,7 @@
-"""Decides which tensors of a failed line should move, and prints code only where it is safe.
+"""Words the fix that moves a tensor for good, where that can lose no write.
 
 A name may be given a moved copy only if nothing else can reach the tensor, or nothing else uses the
-name. Otherwise the operand is moved where it is read. One that may be written gets only words.
+name.
 """
 
 from __future__ import annotations
@@ -10,8 +10,6 @@ import ast
 import itertools
 import re
 import traceback
-from collections import Counter
-from collections.abc import Collection
 from types import TracebackType
 
 import torch
@@ -19,92 +17,20 @@ from torch.nn import Parameter
 
 from placement._diagnose.frames import entries, ipython, place_of, variables
 from placement._diagnose.mismatch.aliases import Aliases, Only, shares_its_bytes
-from placement._diagnose.mismatch.edits import replacements
 from placement._diagnose.mismatch.scopes import Surroundings
 from placement._diagnose.mismatch.source import failing_node, tree_of, value_of
 from placement._diagnose.mismatch.suspects import Suspect, in_callers
-from placement._diagnose.mismatch.writes import may_write, writes_of
+from placement._diagnose.mismatch.writes import may_write
 from placement._walk.leaf import is_trainable
 
-_OF_A_MODEL = ("weight", "attribute")
-
-
-class Verdict:
-    def __init__(
-        self,
-        suspects: list[Suspect],
-        mentioned: set[torch.device],
-        involved: Collection[int],
-        entry: TracebackType,
-    ) -> None:
-        self._suspects, self._involved, self._entry = suspects, involved, entry
-        self._node = failing_node(entry)
-        surely, perhaps = writes_of(self._node, entry.tb_frame) if self._node else ([], [])
-        if isinstance(node := self._node, ast.Subscript):
-            is_stored_to = Surroundings(tree_of(entry), node).stores_into(ast.unparse(node.value))
-            surely = [node.value] if is_stored_to else surely
-        self._written = {ast.unparse(each) for each in (*surely, *perhaps)}
-        targets = [s for s in suspects if s.operand in map(ast.unparse, surely)]
-        # What is written stays, unless it is a model's, which can move in place.
-        stays = [each for each in targets if each.roots()[0].kind != "weight"]
-        self._has_a_fixed_home = len({each.device for each in stays}) == 1
-        self.home = stays[0].device if self._has_a_fixed_home else _home(suspects, mentioned)
-
-    def fixes(self, callers: list[TracebackType]) -> list[str]:
-        """With no source, the suspects are only a guess, and there is none."""
-        astray = self._astray()
-        if not self._node or any(root.is_placed for each in astray for root in each.roots()):
-            return []  # only its author knows what should move
-        fixer = _Fixer(self._entry, self._node, callers, self.home, self._suspects)
-        found: list[str] = []
-        to_wrap: list[str] = []
-        for operand in dict.fromkeys(each.operand for each in astray):
-            parts = [each for each in astray if each.operand == operand]
-            roots = [root for each in parts for root in each.roots()]
-            is_read = operand not in self._written
-            at_the_roots = [fixer.at_the_root(root, is_read) for root in roots]
-            is_a_model = any(each.name != operand and each.kind in _OF_A_MODEL for each in parts)
-            if all(at_the_roots) and not self._has_a_fixed_home:
-                found += filter(None, at_the_roots)
-            elif is_read and (not is_a_model or all(map(fixer.can_move_in_place, parts))):
-                to_wrap.append(operand)
-            else:
-                found += map(fixer.in_words, roots)
-        wrapped = replacements(self._node, self._entry, to_wrap, f'"{self.home}"')
-        return list(dict.fromkeys([*found, *wrapped]))
-
-    def _astray(self) -> list[Suspect]:
-        astray = [s for s in self._suspects if s.device != self.home and s.kind != "inner"]
-        if not self._involved:
-            return astray
-        # What a library was given, but had no part in the failure, may be where it is on purpose.
-        derived = {each.device for each in self._suspects if each.kind == "inner"}
-        return [
-            each
-            for each in astray
-            if each.tensor is None
-            or id(each.tensor) in self._involved
-            or each.kind == "weight"
-            or each.device in derived
-        ]
-
-
-def _home(suspects: list[Suspect], mentioned: set[torch.device]) -> torch.device | None:
-    """With the weights, unless those are on the CPU and have yet to be moved."""
-    weights = {suspect.device for suspect in suspects if suspect.kind == "weight"}
-    if len(weights) == 1:
-        (device,) = weights
-        if device and (device.type != "cpu" or any(each.kind == "state" for each in suspects)):
-            return device
-    votes = Counter(suspect.device for suspect in suspects if suspect.device)
-    return max([*votes, *mentioned], key=lambda d: (d.type != "cpu", votes[d]), default=None)
+OF_A_MODEL = ("weight", "attribute")
 
 
 def _variable_in(text: str) -> str:
     return re.split(r"\W", text)[0]
 
 
-class _Fixer:
+class Fixer:
     def __init__(
         self,
         entry: TracebackType,
@@ -131,7 +57,7 @@ class _Fixer:
             return f"make `{name}` on the right device: pass it device={device}."
         if root.kind == "state":
             return f"the optimizer's state stayed behind. Call to_device({root.owner}, {device})."
-        if root.kind in _OF_A_MODEL:
+        if root.kind in OF_A_MODEL:
             return self._for_a_model(root)
         # A trained tensor must stay the object that its optimizer knows.
         if root.tensor is None or root.tensor.requires_grad or is_trainable(root.tensor):
@@ -146,9 +72,8 @@ class _Fixer:
     def _for_a_variable(self, root: Suspect, is_read: bool) -> str | None:
         owner, variable, code = root.owner, _variable_in(root.owner), self._frame.f_code
         fix = f"{owner} = to_device({owner}, {self._device})"
-        if (variable in code.co_freevars and owner == variable) or self._around.needs_on_the_host(
-            owner
-        ):
+        is_a_closures = owner == variable and variable in code.co_freevars
+        if is_a_closures or self._around.needs_on_the_host(owner):
             return None
         if owner == variable and variable not in variables(self._frame):
             is_safe = not self._around.is_at_the_top and self._is_the_only_way(owner)
@@ -189,7 +114,7 @@ class _Fixer:
 
     def can_move_in_place(self, root: Suspect) -> bool:
         """Of a model's tensor. A move leaves its views behind, and replaces all but a parameter."""
-        if root.tensor is None or root.kind not in _OF_A_MODEL:
+        if root.tensor is None or root.kind not in OF_A_MODEL:
             return True
         if issubclass(type(root.tensor), Parameter):
             # On a device, an RNN's weights are views of one buffer.

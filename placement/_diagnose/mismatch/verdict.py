@@ -1,0 +1,92 @@
+"""Decides which tensors of a failed line should move, and which kind of fix each gets.
+
+It is moved for good where that is safe, or else where the line reads it. One that may be written
+gets only words.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Collection
+from types import TracebackType
+
+import torch
+
+from placement._diagnose.mismatch.edits import replacements
+from placement._diagnose.mismatch.fixes import OF_A_MODEL, Fixer
+from placement._diagnose.mismatch.scopes import Surroundings
+from placement._diagnose.mismatch.source import failing_node, tree_of
+from placement._diagnose.mismatch.suspects import Suspect
+from placement._diagnose.mismatch.writes import writes_of
+
+
+class Verdict:
+    def __init__(
+        self,
+        suspects: list[Suspect],
+        mentioned: set[torch.device],
+        involved: Collection[int],
+        entry: TracebackType,
+    ) -> None:
+        self._suspects, self._involved, self._entry = suspects, involved, entry
+        self._node = failing_node(entry)
+        surely, perhaps = writes_of(self._node, entry.tb_frame) if self._node else ([], [])
+        if isinstance(node := self._node, ast.Subscript):
+            is_stored_to = Surroundings(tree_of(entry), node).stores_into(ast.unparse(node.value))
+            surely = [node.value] if is_stored_to else surely
+        self._written = {ast.unparse(each) for each in (*surely, *perhaps)}
+        targets = [s for s in suspects if s.operand in map(ast.unparse, surely)]
+        # What is written stays, unless it is a model's, which can move in place.
+        stays = [each for each in targets if each.roots()[0].kind != "weight"]
+        self._has_a_fixed_home = len({each.device for each in stays}) == 1
+        self.home = stays[0].device if self._has_a_fixed_home else _home(suspects, mentioned)
+
+    def fixes(self, callers: list[TracebackType]) -> list[str]:
+        """With no source, the suspects are only a guess, and there is none."""
+        astray = self._astray()
+        if not self._node or any(root.is_placed for each in astray for root in each.roots()):
+            return []  # only its author knows what should move
+        fixer = Fixer(self._entry, self._node, callers, self.home, self._suspects)
+        found: list[str] = []
+        to_wrap: list[str] = []
+        for operand in dict.fromkeys(each.operand for each in astray):
+            parts = [each for each in astray if each.operand == operand]
+            roots = [root for each in parts for root in each.roots()]
+            is_read = operand not in self._written
+            at_the_roots = [fixer.at_the_root(root, is_read) for root in roots]
+            is_a_model = any(each.name != operand and each.kind in OF_A_MODEL for each in parts)
+            if all(at_the_roots) and not self._has_a_fixed_home:
+                found += filter(None, at_the_roots)
+            elif is_read and (not is_a_model or all(map(fixer.can_move_in_place, parts))):
+                to_wrap.append(operand)
+            else:
+                found += map(fixer.in_words, roots)
+        wrapped = replacements(self._node, self._entry, to_wrap, f'"{self.home}"')
+        return list(dict.fromkeys([*found, *wrapped]))
+
+    def _astray(self) -> list[Suspect]:
+        astray = [s for s in self._suspects if s.device != self.home and s.kind != "inner"]
+        if not self._involved:
+            return astray
+        # What a library was given, but had no part in the failure, may be where it is on purpose.
+        derived = {each.device for each in self._suspects if each.kind == "inner"}
+        return [
+            each
+            for each in astray
+            if each.tensor is None
+            or id(each.tensor) in self._involved
+            or each.kind == "weight"
+            or each.device in derived
+        ]
+
+
+def _home(suspects: list[Suspect], mentioned: set[torch.device]) -> torch.device | None:
+    """With the weights, unless those are on the CPU and have yet to be moved."""
+    weights = {suspect.device for suspect in suspects if suspect.kind == "weight"}
+    if len(weights) == 1:
+        (device,) = weights
+        if device and (device.type != "cpu" or any(each.kind == "state" for each in suspects)):
+            return device
+    votes = Counter(suspect.device for suspect in suspects if suspect.device)
+    return max([*votes, *mentioned], key=lambda d: (d.type != "cpu", votes[d]), default=None)
