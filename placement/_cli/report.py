@@ -12,6 +12,7 @@ from types import FrameType
 from placement._cli import runner
 from placement._cli.job import Job
 from placement._cli.ledger import Ledger, Tallies
+from placement._core.machine import is_among_packages
 from placement._core.render import Table, as_text, format_bytes
 from placement._errors import PACKAGE_FOLDER
 
@@ -46,7 +47,7 @@ def _blamed(innermost: FrameType) -> FrameType:
 @cache
 def _kind_of(file: str) -> int:
     torch = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    is_installed = is_among_packages(file)
     is_pythons = file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
     if file.startswith((torch, PACKAGE_FOLDER)) or (is_pythons and not is_installed):
         return _TORCH_OR_OURS

@@ -19,6 +19,10 @@ def has_own_to(tensor: Tensor) -> bool:
     return type(tensor).to is not Tensor.to
 
 
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def is_on_meta(tensor: Tensor) -> bool:
     """`is_meta` is also true of a wrapper that has data and names another device, as torchax's."""
     return tensor.is_meta and tensor.device.type == "meta"

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
+from placement._core.machine import is_among_packages
 from placement._core.torch_facts import OUR_AND_TORCHS_FOLDERS
 
 
@@ -37,9 +38,7 @@ def users_own(frames: list[FrameType]) -> list[FrameType]:
 
 
 def _is_installed_elsewhere(frame: FrameType) -> bool:
-    """In the user's home, say, or in the environment that this one extends."""
-    folders = frame.f_code.co_filename.split(os.sep)
-    return "site-packages" in folders or "dist-packages" in folders or _is_the_shells(frame)
+    return is_among_packages(frame.f_code.co_filename) or _is_the_shells(frame)
 
 
 def _is_the_shells(frame: FrameType) -> bool:

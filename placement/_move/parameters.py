@@ -12,6 +12,7 @@ from torch.nn import Module, Parameter, RNNBase
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from placement._core.torch_facts import has_own_dispatch
 from placement._errors import warn_once
 from placement._walk.identity import IdentityDict, Replacements
 from placement._walk.paths import Paths
@@ -44,8 +45,7 @@ def give_data(tensor: Tensor, data: Tensor) -> bool:
 
 def _is_opaque(tensor: Tensor) -> bool:
     """Its class is what holds its data, and does not show torch where. torchax's tensors are so."""
-    has_own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return has_own_dispatch and not is_traceable_wrapper_subclass(tensor)
+    return has_own_dispatch(tensor) and not is_traceable_wrapper_subclass(tensor)
 
 
 def _twin_of_the_datas_class(tensor: Tensor, data: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from placement._core.torch_facts import has_own_dispatch
+
 
 class Storage(NamedTuple):
     device: torch.device
@@ -30,7 +32,7 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
     if is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for each in inner if isinstance(each, Tensor) for part in parts_of(each)]
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # it may wrap others
+    if has_own_dispatch(tensor):  # it may wrap others
         wrapped = [each for each in vars(tensor).values() if issubclass(type(each), Tensor)]
         if wrapped:
             return [part for each in wrapped for part in parts_of(each)]
