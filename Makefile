@@ -58,7 +58,7 @@ test-cuda-build: $(ENVS)/cuda/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python $(SUITE) $(ARGS) \
 		$(addprefix tests/,cli doctor manager select vendors)
 	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python -m tests.cuda.stand_ins nvml $(SUITE) $(ARGS) \
-		$(addprefix tests/,manager select vendors released move/transfer move/overrides place \
+		$(addprefix tests/,manager select vendors stored move/transfer move/overrides place \
 		diagnose/mismatch prefetch/test_slabs.py redirect/test_code_for_cuda.py)
 
 # The oracle starts CUDA, and the others fork.
