@@ -1,23 +1,11 @@
-"""The package's shape: its import order, its public names, and what importing it does."""
+"""The package's shape: its import order, and what importing it does."""
 
 import ast
 import graphlib
-import inspect
-import re
 
 import pytest
 
-import placement
-from placement import (
-    kernels,
-    testing,
-    vendors,
-)
-from tests.support import (
-    ROOT,
-    run,
-    run_code,
-)
+from tests.support import ROOT, run_code
 
 DOORS = {"__init__", "__main__", "_cli", "_notebook", "_pytest_plugin", "testing"}
 LEAVES = {"_core", "_errors", "_info", "_dlpack", "_version"}
@@ -107,100 +95,3 @@ def test_importing_does_nothing():
         print([name for name in new if name.startswith(("rich", "psutil", "pynvml", "torch."))])
     """)
     assert output == "False\nTrue False\n[]\n"
-
-
-def public(thing):
-    names = [*dir(thing), *getattr(thing, "__annotations__", ())]
-    return {name for name in names if not name.startswith("_")}
-
-
-def signature(function):
-    found = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
-    return str(inspect.Signature(bare))
-
-
-def test_the_public_names():
-    assert set(placement.__all__) == {
-        *("get_device", "set_device", "to_device", "place", "prefetch", "device_of", "where"),
-        *("explain", "DeviceManager", "device_manager", "GPUVendor", "DeviceInfo", "DLDeviceType"),
-        *("PlacementError", "DeviceUnavailableError", "PlacementWarning", "reclaim"),
-    }
-    assert (vendors.__all__, kernels.__all__, testing.__all__) == (
-        ["Vendor"],
-        ["CompileError", "KernelBackend", "Program", "kernel"],
-        ["simulate", "transfer_counts"],
-    )
-    assert public(vendors.Vendor) == {
-        "name",
-        "device_type",
-        "gpu_vendor",
-        "distributed_backend",
-        "has_float64",
-        "probe",
-        "mark_step",
-    }
-    assert public(placement.device_manager) == {
-        *("gpu_vendor", "available_devices", "get_all_devices", "is_available", "get_device_str"),
-        *("to_torch_device", "move_tensor_to_device", "backend", "distributed_backend", "info"),
-        *("memory", "synchronize", "empty_cache", "mark_step", "manual_seed", "compile_options"),
-        *("refresh", "autocast", "grad_scaler", "rng_state", "set_rng_state", "peak_memory"),
-    }
-    program = kernels.Program("__global__ void f() {}")
-    assert public(program) == {"source", "set_constant", "compile_for"}
-    assert public(program["f"]) == {"prepare", "max_threads_per_block"}
-    assert public(kernels.kernel(print)) == {"register", "using"}
-    assert [vendor.value for vendor in placement.GPUVendor] == [1, 2, 3, 4, *range(6, 16)]
-
-
-def test_the_public_signatures():
-    manager = placement.DeviceManager
-    expected = {
-        placement.get_device: "(device_id=None, *, fallback=None, min_free_memory=None, DEVICE)",
-        placement.set_device: "(device_id=None, *, DEVICE)",
-        placement.to_device: "(tensor, device_id=None, *, dtype=None, non_blocking=False, "
-        "skip_keys=(), arrays=False, keep_dtype=(), DEVICE)",
-        placement.place: "(device_id=None, *, dtype=None, direct=False, skip_keys=(), "
-        "keep_dtype=(), DEVICE)",
-        placement.prefetch: "(batches, device_id=None, *, depth=2, dtype=None, skip_keys=(), "
-        "arrays=False, keep_dtype=(), DEVICE)",
-        placement.device_of: "(obj)",
-        placement.where: "(obj=<unset>)",
-        placement.reclaim: "()",
-        placement.explain: "()",
-        manager: "(*, backend=None, vendors=None)",
-        manager.is_available: "(index=0)",
-        manager.get_device_str: "(device_id=<unset>, *, DEVICE)",
-        manager.to_torch_device: "(device_id=0, *, DEVICE)",
-        manager.move_tensor_to_device: "(tensor, device_id=0, *, DEVICE)",
-        manager.info: "(device_id=None, *, DEVICE)",
-        manager.memory: "(device_id=None, *, DEVICE)",
-        manager.peak_memory: "(device_id=None, *, reset=False, DEVICE)",
-        manager.autocast: "(dtype=None, device_id=None, *, DEVICE)",
-        manager.grad_scaler: "(device_id=None, *, DEVICE)",
-        manager.synchronize: "(device_id=None, *, DEVICE)",
-        manager.manual_seed: "(seed)",
-        testing.simulate: "(name='sim', *, count=2, memory=None, keep_parameters=True, "
-        "amp_dtype=None)",
-    }
-    assert {f: signature(f).replace("device=<unset>", "DEVICE") for f in expected} == expected
-
-
-@pytest.mark.slow
-def test_what_a_type_checker_sees(tmp_path):
-    pytest.importorskip("mypy")
-    (tmp_path / "use.py").write_text(
-        "import numpy, torch\n"
-        "from placement import to_device, to_devise\n"
-        "from placement.kernels import Program, Programme\n"
-        "reveal_type(to_device(numpy.ones(2), device=0))\n"
-        "reveal_type(to_device(torch.nn.Parameter()))\n"
-        "reveal_type(to_device([1]))\n"
-    )
-    output = run("-m", "mypy", "--follow-imports=silent", tmp_path / "use.py", status=1, cwd=ROOT)
-    assert re.findall(r'no attribute "(\w+)"', output) == ["to_devise", "Programme"]
-    assert re.findall(r'Revealed type is "[\w.]*?(\w+)[\["]', output) == [
-        "Tensor",
-        "Parameter",
-        "list",
-    ]

@@ -29,6 +29,18 @@ def test_arguments_and_the_exit_status_are_passed_on(program, simulate):
     assert result.returncode == 7
 
 
+@pytest.mark.parametrize(
+    ("words", "count", "gibibytes"),
+    [(["job.py"], 2, 16), (["--count=1", "--memory", "2GiB", "-m", "job"], 1, 2)],
+)
+def test_the_count_and_the_memory(words, count, gibibytes, simulate):
+    code = "from placement import device_manager\n"
+    code += "print(torch.accelerator.device_count(), *device_manager.memory(0), *sys.argv[1:])"
+    result = simulate(code, *words, "--count", "5")
+    size = gibibytes * 2**30
+    assert (result.returncode, result.stdout) == (0, f"{count} {size} {size} --count 5\n")
+
+
 def test_it_finds_a_forgotten_to(simulate):
     result = simulate("x, mask = torch.ones(2).to(device), torch.ones(2)\nx * mask", "job.py")
     assert result.returncode == 1

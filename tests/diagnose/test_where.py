@@ -31,6 +31,17 @@ def test_a_row_for_each_tensor(sim):
     }
 
 
+def test_gradients_and_plain_attributes_have_rows():
+    layer = nn.Linear(3, 1, bias=False)
+    layer.scale = numbers()
+    layer(numbers()).backward()
+    assert {row.path for row in where(layer)} == {
+        "model.weight",
+        "model.weight.grad",
+        "model.scale",
+    }
+
+
 def test_unusual_tensors_have_sizes():
     rows = where([torch.eye(3).to_sparse(), nn.LazyLinear(2, bias=False)])
     assert sorted(row.nbytes for row in rows) == [0, 3 * 4 + 6 * 8]

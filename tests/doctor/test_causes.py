@@ -1,13 +1,10 @@
 """Why a job is on the CPU, as the library's warning and the doctor tell it, on made-up machines."""
 
-import json
-
 import pytest
 import torch
 
 from placement import (
     PlacementWarning,
-    __version__,
     _cli,
     device_manager,
     get_device,
@@ -15,7 +12,7 @@ from placement import (
     to_device,
 )
 from placement._doctor import doctor
-from tests.cuda.stand_ins import DRIVER_NOT_LOADED, Card
+from tests.cuda.stand_ins import DRIVER_NOT_LOADED
 from tests.fakes import stacks
 from tests.fakes.host import AMAZON, AMD, INTEL, MOORE_THREADS, NVIDIA
 from tests.support import CPU, run, warns_once
@@ -224,35 +221,8 @@ def test_a_probe_that_crashes_or_hangs_is_reported(host, monkeypatch, capsys):
 def test_the_doctor_computes_on_each_device_and_minds_the_required_backend(host, sim):
     report = run_doctor(host, status=0, PLACEMENT_BACKEND="sim")
     assert "sim     in use  sim:0 (Simulated) computes" in report and "sim:1 (Simulated)" in report
-    assert "requires 'musa'" in run_doctor(host, status=1, PLACEMENT_BACKEND="musa")
-
-
-def test_the_table_and_its_json(monkeypatch, capsys):
-    stacks.cuda(monkeypatch, [Card(free=2**30)])
-    assert _cli.main([]) == 0
-    _, card, cpu = (" ".join(line.split()) for line in capsys.readouterr().out.splitlines())
-    assert card == "0 cuda:0 NVIDIA NVIDIA A100-SXM4-80GB 1.0 GiB free of 80.0 GiB default"
-    assert cpu.startswith("-1 cpu")
-
-    assert _cli.main(["--json"]) == 0
-    listing = json.loads(capsys.readouterr().out)
-    card, cpu = listing.pop("devices")
-    assert listing == {"backend": "cuda", "default": "cuda:0"}
-    assert (card["arch"], card["amp_dtype"], card["dlpack_device"]) == ("sm_80", "bfloat16", [2, 0])
-    assert (card["vendor"], card["free_memory"], card["default"]) == ("NVIDIA", 2**30, True)
-    assert cpu["kind"] == "cpu" and list(cpu) == [
-        *("id", "device", "index", "name", "vendor", "backend", "kind", "arch", "runtime_version"),
-        *("total_memory", "integrated", "compute_units", "warp_size", "max_threads_per_block"),
-        *("max_block_dims", "max_grid_dims", "shared_memory_per_block", "shared_memory_banks"),
-        *("kernel_backends", "dlpack_device", "amp_dtype", "free_memory", "default"),
-    ]
-
-
-def test_help_version_and_a_missing_backend(monkeypatch, capsys):
-    assert "doctor" in run("-m", "placement", "--help")
-    assert run("-m", "placement", "--version") == f"placement {__version__}\n"
-    monkeypatch.setenv("PLACEMENT_BACKEND", "musa")
-    assert _cli.main([]) == 1 and "placement doctor" in capsys.readouterr().err
+    report = run_doctor(host, status=1, PLACEMENT_BACKEND="musa")
+    assert "requires 'musa'" in report and "1 fault found." in report
 
 
 @pytest.mark.parametrize(("failure", "named"), [("missing", "133259"), ("blind", "186516")])
@@ -284,3 +254,7 @@ def test_of_two_visibility_variables_the_wrong_one_is_blamed(rocr, hip, blamed, 
     stacks.rocm(monkeypatch, free=())
     with warns_once(f"Unset {blamed}_VISIBLE_DEVICES"):
         get_device()
+
+
+def test_requiring_the_cpu_is_no_fault(host):
+    assert "No faults found." in run_doctor(host, status=0, PLACEMENT_BACKEND="cpu")

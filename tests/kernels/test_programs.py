@@ -25,6 +25,18 @@ def test_a_reduction_in_dynamic_shared_memory(compiling):
     assert_close(sums, functional.pad(x, (0, 24)).view(8, -1).sum(1))
 
 
+def test_a_prepared_launch_takes_shared_memory(compiling):
+    x, sums = torch.ones(256, device=compiling), torch.empty(2, device=compiling)
+    PROGRAM["sum_blocks"].prepare(256, 128)(x, sums, 256, shared_bytes=4 * 128)
+    assert sums.tolist() == [128, 128]
+    PROGRAM["add"].prepare(2)(sums, sums, x, 2, shared_bytes=4)
+    assert x[:3].tolist() == [256, 256, 1]
+
+
+def test_a_kernels_own_limit(sim):
+    assert PROGRAM["add"].max_threads_per_block(sim[1]) == 1024
+
+
 @pytest.mark.parametrize("local_size", [(16, 16), None])
 def test_a_tiled_matrix_product(local_size, compiling):
     a, b, product = torch.randn(37, 50), torch.randn(50, 21), torch.empty(37, 21, device=compiling)

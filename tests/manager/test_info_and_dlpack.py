@@ -146,3 +146,23 @@ def test_arrays_in_containers(device):
 def test_an_array_that_no_tensor_can_stand_for(array):
     with pytest.raises(TypeError, match="cannot become a tensor"):
         to_device(array, "meta")
+
+
+class Exported:
+    """An array of another library, which offers only DLPack."""
+
+    def __init__(self):
+        self.array = np.arange(3, dtype="float32")
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+def test_an_array_that_offers_only_dlpack_is_treated_as_numpys(device):
+    array = Exported()
+    assert to_device([array, torch.ones(1)], device)[0] is array
+    for moved in (to_device(array, device), *to_device({"x": [array]}, device, arrays=True)["x"]):
+        assert (moved.device, moved.dtype, moved.tolist()) == (device, torch.float32, [0, 1, 2])

@@ -19,7 +19,14 @@ def product(device):
 def test_autocast_and_the_scaler_follow_the_device(amp_dtype):
     device = start_simulator(amp_dtype=amp_dtype)[0]
     assert device_manager.autocast()(product)(device).dtype == (amp_dtype or torch.float32)
+    assert device_manager.info().amp_dtype is amp_dtype
+    assert isinstance(device_manager.grad_scaler(), torch.amp.GradScaler)
     assert device_manager.grad_scaler().is_enabled() == (amp_dtype is torch.float16)
+
+
+def test_a_given_dtype_beats_the_devices_own():
+    device = start_simulator(amp_dtype=torch.float16)[0]
+    assert device_manager.autocast(torch.bfloat16)(product)(device).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,16 @@ def list_subclass():
 
 
 @case
+def list_subclass_with_slots():
+    class Frames(list):
+        __slots__ = ("__dict__", "in_a_slot")
+
+    frames = Frames([numbers()])
+    frames.in_a_slot, frames.in_the_dict = numbers(), numbers()
+    return frames, lambda o: [*o, o.in_a_slot, o.in_the_dict], len
+
+
+@case
 def tuple_subclass():
     class Stereo(tuple):
         def __new__(cls, left, right):

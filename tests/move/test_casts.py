@@ -189,6 +189,7 @@ def test_an_old_buffer_that_the_user_holds_is_not_left_on_the_host():
     held = model.table0
     to_device(model, device, dtype=HALF)
     assert (held.device, held.dtype) == (device, SINGLE)
+    assert {(table.device, table.dtype) for table in model.buffers()} == {(device, HALF)}
 
 
 def test_the_old_data_is_freed_without_the_garbage_collector(sim):

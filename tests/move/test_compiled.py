@@ -18,7 +18,7 @@ from placement import (
 from placement._move import compiled
 from placement.kernels import kernel
 from tests.move.differential import state
-from tests.support import CPU, numbers
+from tests.support import CPU, Box, numbers
 
 
 @pytest.fixture(autouse=True)
@@ -172,3 +172,32 @@ def test_options_hold_across_a_graph_break(kind, options, sim):
 
 def test_what_looks_through_pythons_modules_finds_nothing_odd_in_ours():
     assert not hasattr(compiled._answers, "__file__")  # noqa: SLF001
+
+
+def test_it_compiles_once_for_each_device_that_an_id_has_meant(sim):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    step = torch.compile(lambda x: to_device(x) + 1, backend=backend, fullgraph=True)
+    for device in sim:
+        set_device(device)
+        assert [step(numbers()).device for _ in range(2)] == [device] * 2
+    assert len(graphs) == 2
+
+
+def test_nested_containers_need_no_graph_break(sim):
+    batch = {"a": [numbers()], "b": (numbers(),)}
+    assert device_of(whole(lambda batch: to_device(batch, 1))(batch)) == sim[1]
+
+
+def test_the_move_of_an_object_is_a_graph_break(sim):
+    def step(x):
+        return to_device(Box(x=x + 1), 1).x + 1
+
+    with pytest.raises(torch._dynamo.exc.Unsupported):  # noqa: SLF001
+        whole(step)(numbers())
+    result = torch.compile(step, backend="eager")(numbers())
+    assert (result.device, result.tolist()) == (sim[1], [3, 4, 5])

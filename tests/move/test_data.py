@@ -26,7 +26,6 @@ from tests.support import (
     in_five_phases,
     numbers,
     start_simulator,
-    warns_once,
 )
 
 
@@ -335,22 +334,6 @@ def test_the_path_in_an_error_is_plain_text(batch):
 def test_a_failing_repr_does_not_replace_the_error_about_an_option(option):
     with pytest.raises(TypeError, match="<Unprintable>"):
         to_device([numbers()], **{option: Unprintable()})
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: torch.utils.data.DataLoader(numbers()),
-        lambda: iter(torch.utils.data.DataLoader(numbers())),
-        lambda: torch.utils.data.TensorDataset(numbers()),
-        lambda: (batch for batch in numbers()),
-    ],
-    ids=["loader", "its iterator", "dataset", "generator"],
-)
-def test_a_source_of_batches_comes_back_unchanged_with_a_warning(make, device_or_meta):
-    source = make()
-    with warns_once("prefetch"):
-        assert to_device(source, device_or_meta) is source
 
 
 def test_a_tensordict_that_claimed_no_device_is_on_one_after_a_move(device_or_meta):

@@ -272,3 +272,17 @@ def test_an_object_with_a_weak_finaliser_is_not_outlived_by_a_copy(device_or_met
     finaliser = weakref.finalize(thing, int)
     thing = to_device(thing, device_or_meta)
     assert finaliser.alive
+
+
+def test_replicas_with_a_container_and_a_hook_each_keep_them(sim):
+    for device in sim:
+        taps = {"body": numbers()}
+        assert to_device(Tapped(taps, Recorder(taps)), device).taps is taps
+
+
+def test_a_container_that_lies_deeper_in_a_hook_is_copied(device_or_meta):
+    taps = {"body": numbers()}
+    context = Box(inner=Box(taps=taps))
+    model = Tapped(taps, lambda _, __, out: context.inner.taps.update(body=out))
+    assert to_device(model, device_or_meta).taps is not taps
+    assert taps["body"].device == CPU

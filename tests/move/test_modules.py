@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from placement import PlacementError, PlacementWarning, device_manager, device_of, to_device, where
-from tests.support import CPU, numbers, transfers_during, warns_once
+from tests.support import CPU, numbers, start_simulator, transfers_during, warns_once
 
 
 def tied():
@@ -158,8 +158,10 @@ def test_dtype_leaves_a_modules_complex_and_integer_tensors(device_or_meta):
     assert dtypes == (torch.bfloat16, torch.complex64, torch.int64)
 
 
+@pytest.mark.parametrize("on_meta", [True, False])
 @pytest.mark.parametrize("obstacle", ["weak reference", "live graph"])
-def test_a_parameter_that_cannot_be_swapped_is_replaced_everywhere(obstacle):
+def test_a_parameter_that_cannot_be_swapped_is_replaced_everywhere(obstacle, on_meta):
+    target = torch.device("meta") if on_meta else start_simulator(keep_parameters=False)[1]
     model = tied()
     optimizer = torch.optim.Adam(model.parameters())
     step(model, optimizer)
@@ -167,11 +169,12 @@ def test_a_parameter_that_cannot_be_swapped_is_replaced_everywhere(obstacle):
     model.listed = [old]
     held = weakref.ref(old) if obstacle == "weak reference" else model(torch.arange(5))
     with pytest.warns(PlacementWarning, match=r"batch\[0\].0.weight.*stale") as caught:
-        _, _, named = to_device((model, optimizer, {"w": old}), "meta")
+        _, _, named = to_device((model, optimizer, {"w": old}), target)
     new = model[0].weight
-    assert held is not None and len(caught) == 1 and new is not old and new.is_meta
+    assert held is not None and len(caught) == 1 and new is not old and new.device == target
     assert new is model[1].weight is model.listed[0] is named["w"]
-    assert optimizer.param_groups[0]["params"][0] is new and optimizer.state[new]["exp_avg"].is_meta
+    assert optimizer.param_groups[0]["params"][0] is new
+    assert optimizer.state[new]["exp_avg"].device == target
 
 
 class WithOwnMethods(nn.Sequential):
@@ -239,30 +242,18 @@ def test_a_module_on_meta_is_refused_before_anything_is_touched(device):
     assert model[0].weight.device == CPU
 
 
-def test_a_module_spread_by_accelerate_is_refused(sim):
-    dispatch_model = pytest.importorskip("accelerate").dispatch_model
-    model = dispatch_model(
-        nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), {"0": sim[0], "1": sim[1]}
-    )
-    with pytest.raises(PlacementError, match="spread over devices"):
-        to_device([model], "cpu")
-    assert [device_of(layer) for layer in model] == sim
+def test_a_buffer_on_meta_is_refused_until_it_has_memory(sim):
+    model = nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1, affine=False, device="meta"))
+    model[0].gain = numbers()
+    with pytest.raises(PlacementError, match="meta"):
+        to_device(model, sim[1])
+    assert device_of(model[0]) == CPU
+    assert device_of(to_device(model.to_empty(device=sim[1]), sim[1])) == sim[1]
 
 
-def test_a_module_sharded_by_fsdp_is_refused(sim, tmp_path, monkeypatch):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    store = f"file://{tmp_path / 'store'}"
-    torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
-    try:
-        model = nn.Sequential(fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (1,))))
-        with pytest.raises(PlacementError, match=r"model\.0 is spread"):
-            to_device(model, 1)
-        assert to_device(model, "cpu") is model
-    finally:
-        torch.distributed.destroy_process_group()
+def test_a_skipped_weight_on_meta_is_not_refused(device):
+    model = nn.ModuleDict({"head": nn.Linear(1, 1), "later": nn.Linear(1, 1, device="meta")})
+    assert to_device(model, device, skip_keys="later").head.weight.device == device
 
 
 def test_trained_tensors_that_are_no_parameters_stay_linked(device_or_meta):
@@ -365,12 +356,6 @@ def test_a_hook_of_accelerates_alone_is_no_reason_to_refuse(kind, device_or_meta
     hooks = pytest.importorskip("accelerate.hooks")
     layer = hooks.add_hook_to_module(nn.Linear(1, 1), getattr(hooks, kind)())
     assert to_device(layer, device_or_meta).weight.device == device_or_meta
-
-
-def test_an_offloaded_model_is_refused(sim):
-    model = pytest.importorskip("accelerate").cpu_offload(nn.Sequential(nn.Linear(2, 2)), sim[0])
-    with pytest.raises(PlacementError, match="spread over devices"):
-        to_device(model, sim[1])
 
 
 def test_a_model_with_an_outdated_device_map_moves(device_or_meta):

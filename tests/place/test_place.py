@@ -20,6 +20,7 @@ from placement import (
 from tests.support import (
     CPU,
     ROOT,
+    Box,
     numbers,
     run,
     transfers_during,
@@ -476,3 +477,35 @@ def test_a_later_part_is_left_to_the_to_of_the_part_around_it(sim):
     (outer,) = build()
     assert calls == [outer]
     assert device_of(outer) == sim[1]
+
+
+class Choosy(Box):
+    was_called = False
+
+    def to(self, device):
+        self.x, self.was_called = self.x.to(device), True
+        return self
+
+
+def test_a_placed_class_moves_all_that_it_holds_without_its_to(device_or_meta):
+    @place(device_or_meta)
+    class Placed(Choosy):
+        pass
+
+    with warns_once(None):
+        built = Placed(x=numbers(), y=numbers())
+    assert {built.x.device, built.y.device} == {device_or_meta}
+    assert not built.was_called
+
+
+def test_a_placed_function_calls_the_to_of_its_result(device_or_meta):
+    built = place(device_or_meta)(lambda: Choosy(x=numbers(), y=numbers()))()
+    assert built.x.device == device_or_meta
+    assert built.y.device == CPU
+
+
+def test_place_keeps_a_dtype(device_or_meta):
+    placed = place(device_or_meta, dtype=torch.bfloat16, keep_dtype="bias")
+    layer = placed(lambda: nn.Linear(1, 1))()
+    assert layer.weight.dtype == torch.bfloat16
+    assert (layer.bias.device, layer.bias.dtype) == (device_or_meta, torch.float32)

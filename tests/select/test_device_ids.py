@@ -38,6 +38,10 @@ def test_with_accelerators(sim):
     assert {to_device(numbers(), device_id).device for device_id in second} == {there.device}
 
 
+def test_a_fallback_may_be_an_accelerator(sim):
+    assert get_device("musa", fallback=1) == sim[1]
+
+
 def test_a_higher_index_with_no_accelerator_warns_once_whatever_the_filters():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

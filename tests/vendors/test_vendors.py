@@ -82,7 +82,11 @@ def test_contract_with_real_tensors(fake):
 def test_contract_on_the_simulator(sim):
     contract.check_answers()
     contract.check_moves()
-    assert device_manager.backend == "sim"
+    assert (device_manager.backend, device_manager.gpu_vendor) == ("sim", GPUVendor.Unknown)
+    assert device_manager.distributed_backend == "gloo"
+    assert device_manager.compile_options == {"backend": "aot_eager"}
+    assert device_manager.info(1).supports(torch.float64)
+    assert DeviceManager(backend="cpu").to_torch_device(0) == CPU
 
 
 def test_the_cpu_answers_too():

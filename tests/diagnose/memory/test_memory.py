@@ -218,3 +218,22 @@ def test_a_wrapper_counts_only_what_it_wraps(sim):
     odd = torch.Tensor._make_wrapper_subclass(Wrapper, (MIB,), device=sim[0])  # noqa: SLF001
     odd.inner = mebibytes(2)
     assert large_holders() == [("odd", 2)]
+
+
+def test_the_row_of_a_single_tensor_describes_it(sim):
+    table = torch.ones(64, 32, device=sim[1])
+    (row,) = (row for row in where() if row.path.split()[0] == "table")
+    assert (row.device, row.dtype, row.shape) == (sim[1], torch.float32, (64, 32))
+    assert row.nbytes == table.nbytes
+
+
+def test_reclaim_frees_a_traceback_that_is_kept_without_its_error(sim):
+    def step():
+        activations = mebibytes(1)
+        raise ValueError(len(activations))
+
+    try:
+        step()
+    except ValueError as error:
+        sys.last_traceback = error.__traceback__
+    assert reclaim() >= MIB

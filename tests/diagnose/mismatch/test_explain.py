@@ -120,3 +120,12 @@ def test_a_tensor_that_a_move_leaves_is_marked(in_the_helper, sim):
     text = explanation(lambda: to_device(model, 0)(x))
     assert "`self.schedule.alphas` is on cpu (left by a move)" in text
     assert "moving the model leaves `self.schedule.alphas` behind" in text
+
+
+def test_it_may_decorate_a_function(sim):
+    @explain()
+    def step(model, x):
+        return model(x)
+
+    with pytest.raises(RuntimeError, match="Fix:"):
+        step(torch.nn.Linear(2, 1).to(sim[1]), torch.ones(2))

@@ -6,6 +6,7 @@ import gc
 import itertools
 import signal
 import sys
+import threading
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from placement import device_of, to_device, where
 from placement._errors import PACKAGE_FOLDER
+from tests.move.things import HALF, SINGLE, filling_a_device, kind_of
 from tests.support import CPU, Box, numbers, start_simulator
 
 
@@ -174,6 +176,22 @@ def test_whatever_an_own_method_wrote_to_is_put_back(device_or_meta):
     assert list(where(model)) == before
 
 
+@pytest.mark.parametrize("fails_itself", [True, False])
+def test_modules_behind_an_objects_to_are_put_back(fails_itself, device_or_meta):
+    class Pipeline(Box):
+        def to(self, device):
+            self.model.to(device)
+            if fails_itself:
+                raise ValueError
+
+    model = nn.Linear(1, 1)
+    weight, pipeline = model.weight, Pipeline(model=model)
+    with pytest.raises(ValueError):
+        to_device(pipeline if fails_itself else [pipeline, Refusing()], device_or_meta)
+    assert model.weight is weight
+    assert device_of(model) == CPU
+
+
 @pytest.fixture
 def ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -262,6 +280,65 @@ def test_a_programs_own_handler_gets_the_signal_between_tensors(ctrl_c, device_o
         to_device(layer, device_or_meta)
     signal.signal(signal.SIGINT, previous)
     assert events == ["copy", "signal", "copy"]
+
+
+class DuringCopies(TorchDispatchMode):
+    """Calls `press` inside each copy, and counts the copies that begin and that end."""
+
+    def __init__(self, press):
+        super().__init__()
+        self.press, self.begun, self.ended = press, 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_a_copy = "copy" in func.__name__ and "shallow" not in func.__name__
+        self.begun += is_a_copy
+        if is_a_copy:
+            self.press()
+        result = func(*args, **(kwargs or {}))
+        self.ended += is_a_copy
+        return result
+
+
+def test_ctrl_c_waits_for_the_tensor_that_is_being_copied(ctrl_c, sim):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    with pytest.raises(KeyboardInterrupt), DuringCopies(ctrl_c) as copies:
+        to_device(model, sim[1])
+    assert (copies.begun, copies.ended) == (1, 1)
+    assert device_of(model) == CPU
+
+
+def test_ctrl_c_waits_while_a_model_is_put_back(ctrl_c):
+    model, device = filling_a_device()
+    failed = []
+
+    class Last(nn.Module):
+        def to(self, device):
+            failed.append(True)
+            raise KeyboardInterrupt
+
+    def press_after_the_failure():
+        if failed:
+            failed.append(True)
+            ctrl_c()
+
+    with pytest.raises(KeyboardInterrupt), DuringCopies(press_after_the_failure):
+        to_device(nn.Sequential(model, Last()), device, dtype=HALF)
+    assert len(failed) > 1
+    assert {kind_of(layer.weight) for layer in model} == {(device, SINGLE)}
+
+
+def test_two_threads_may_move_a_model_each(sim):
+    both_are_moving = threading.Barrier(2, timeout=60)
+
+    class Meeting(nn.Linear):
+        def to(self, device):
+            both_are_moving.wait()
+            return super().to(device)
+
+    models = [Meeting(1, 1), Meeting(1, 1)]
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(to_device, models, [sim[1]] * 2))
+    assert device_of(models) == sim[1]
 
 
 def test_a_model_moves_on_another_thread(device_or_meta):

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from placement import place, to_device
+from placement import device_manager, place, to_device
+from tests.move.things import Record, layer_with
 from tests.support import Box, transfers_during
 
 
@@ -120,3 +121,19 @@ def test_a_failure_at_the_wait_rolls_back(sim, monkeypatch):
     with pytest.raises(RuntimeError, match="the copy failed"):
         to_device(model, 0)
     assert all(parameter.is_cpu for parameter in model.parameters())
+
+
+def test_a_tensor_alone_waits_unless_it_is_non_blocking(sim):
+    source = torch.ones(2).pin_memory()
+    queued, counts = transfers_during(lambda: to_device(source, 1, non_blocking=True))
+    assert counts.waits == 0
+    device_manager.synchronize(1)
+    moved = to_device(source, 1)
+    source.zero_()
+    assert queued.tolist() == moved.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("holder", [Box, Record, layer_with])
+def test_a_non_blocking_download_still_waits(holder, device):
+    there = to_device(holder(x=torch.ones(2)), device)
+    assert to_device(there, "cpu", non_blocking=True).x.tolist() == [1, 1]
