@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import TYPE_CHECKING
 
 from placement._core.device import Backend, Clues, Device, read_once
@@ -53,7 +52,7 @@ class _PluginDevice(Device):
 
     @read_once
     def has_float64(self) -> bool:
-        return self.backend.vendor.has_float64 is None or bool(self.backend.vendor.has_float64)
+        return self.backend.vendor.has_float64
 
     def maker(self) -> GPUVendor:
         return self.backend.vendor.gpu_vendor
@@ -75,21 +74,13 @@ class Plugin(Backend):
         return type(self.vendor).probe is not Vendor.probe or super().is_installed()
 
     def probe(self) -> int | str:
-        answer = self.vendor.probe()
-        self.name, self.device_type = self.vendor.name, self.vendor.device_type  # it may set them
-        return answer
+        return self.vendor.probe()
 
     @property
     def has_steps(self) -> bool:
         return getattr(self.vendor.mark_step, "__func__", None) is not Vendor.mark_step
 
     def mark_step(self) -> None:
-        try:  # an older plug-in may use the name for something of its own
-            inspect.signature(self.vendor.mark_step).bind()
-        except TypeError:
-            return
-        except ValueError:  # a built-in function, which has no signature
-            pass
         self.vendor.mark_step()
 
 

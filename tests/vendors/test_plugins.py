@@ -1,14 +1,22 @@
 """What a plug-in's `Vendor` can say and do."""
 
-import pytest
 import torch
 
-from placement import DeviceManager, DeviceUnavailableError, PlacementWarning, prefetch
+from placement import DeviceManager, GPUVendor, prefetch
 from placement.vendors import Vendor
+from tests.support import warns_once
 
 
 class OnTheSimulator(Vendor):
     name, device_type = "acme", "sim"
+
+
+def test_a_vendors_defaults():
+    vendor = OnTheSimulator()
+    assert vendor.gpu_vendor is GPUVendor.Unknown
+    assert vendor.distributed_backend == "gloo"
+    assert vendor.has_float64 is True
+    assert vendor.mark_step() is None
 
 
 def test_a_vendor_has_no_hidden_members():
@@ -34,8 +42,11 @@ def test_a_plugin_may_lack_float64(sim):
             return super().probe()
 
     manager = DeviceManager(vendors=[Narrow()])
-    with pytest.warns(PlacementWarning, match="no float64"):
-        assert manager.move_tensor_to_device(torch.ones(1).double()).dtype == torch.float32
+    with warns_once("no float64"):
+        moved = manager.move_tensor_to_device([torch.ones(1).double(), torch.ones(1).double()])
+        moved.append(manager.move_tensor_to_device(torch.ones(1).double()))
+        moved.append(manager.move_tensor_to_device(torch.nn.Linear(1, 1).double()).weight)
+    assert {(tensor.device, tensor.dtype) for tensor in moved} == {(sim[0], torch.float32)}
 
 
 class Lazy(OnTheSimulator):
@@ -67,14 +78,6 @@ def test_a_plugin_with_no_probe_and_no_module_is_absent():
     assert DeviceManager(vendors=[Missing()]).backend == "cpu"
 
 
-@pytest.mark.parametrize("own", [False, lambda self, device: 1 / 0])
-def test_an_older_plugin_may_use_the_new_names_for_itself(own, sim):
-    older = type("Older", (OnTheSimulator,), {"mark_step": own, "has_float64": None})
-    manager = DeviceManager(vendors=[older()])
-    manager.mark_step()
-    assert manager.move_tensor_to_device(torch.ones(1).double()).dtype == torch.float64
-
-
 def test_a_plugin_on_the_cpu_keeps_its_indices():
     class Sockets(Vendor):
         name, device_type = "sockets", "cpu"
@@ -85,11 +88,13 @@ def test_a_plugin_on_the_cpu_keeps_its_indices():
     assert DeviceManager(vendors=[Sockets()]).get_device_str(1) == "cpu:1"
 
 
-def test_a_plugin_that_renames_itself_keeps_its_reason():
-    class Renaming(OnTheSimulator):
+def test_a_probe_may_build_on_the_default_and_choose_the_distributed_backend(sim):
+    class Probing(OnTheSimulator):
         def probe(self):
-            self.name = "acme2"
-            return "no card"
+            self.distributed_backend = "found late"
+            return super().probe() - 1
 
-    with pytest.raises(DeviceUnavailableError, match="acme2 is absent: no card"):
-        DeviceManager(backend="acme", vendors=[Renaming()]).to_torch_device(0)
+    assert DeviceManager(vendors=[OnTheSimulator()]).available_devices == [0, 1]
+    manager = DeviceManager(vendors=[Probing()])
+    assert manager.available_devices == [0]
+    assert (manager.distributed_backend, manager.info(0).name) == ("found late", "Simulated")
