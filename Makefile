@@ -81,6 +81,7 @@ lint: $(VENV)/.has-tools
 
 bench: $(VENV)/.has-tools $(ENVS)/cuda/.ready
 	$(BIN)/python benchmarks/loaders.py
+	$(BIN)/python benchmarks/frameworks.py
 	$(ENVS)/cuda/bin/python -m tests.cuda.stand_ins runtime benchmarks/host_time.py
 	$(BIN)/python benchmarks/overhead.py $(ARGS)
 	$(BIN)/python benchmarks/growth.py

@@ -148,12 +148,18 @@ def cpu_seconds() -> float:
     return time.process_time() + sum(map(time.clock_gettime, clocks))
 
 
+def read_each_page(batch: Any) -> None:
+    """Touch the memory of the batch's images, as a step would."""
+    for tensor in tensors_in(batch):
+        if tensor.is_cpu and tensor.nbytes > 2**16:
+            tensor.view(-1)[:: 4096 // tensor.itemsize].sum()
+
+
 def milliseconds_a_batch(batches: Iterable[Any], has_images: bool) -> float:
     start = cpu_seconds()
     for batch in batches:
-        for tensor in tensors_in(batch) if has_images else ():
-            if tensor.is_cpu and tensor.nbytes > 2**16:  # reads each page, as a step would
-                tensor.view(-1)[:: 4096 // tensor.itemsize].sum()
+        if has_images:
+            read_each_page(batch)
     return (cpu_seconds() - start) / BATCHES * 1e3
 
 

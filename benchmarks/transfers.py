@@ -41,7 +41,9 @@ def run(device: torch.device, large_bytes: int = 2**28, width: int = 4096) -> No
         torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(4))), device
     )
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-    loader = [pinned(torch.randn(width, width)) for _ in range(8)]
+    samples = [torch.randn(width, width) for _ in range(8)]
+    workers = {"num_workers": 2, "persistent_workers": True, "pin_memory": True}
+    loader, ahead = (torch.utils.data.DataLoader(samples, None, **workers) for _ in range(2))
 
     def epoch(batches: object) -> None:
         for batch in batches:
@@ -49,7 +51,7 @@ def run(device: torch.device, large_bytes: int = 2**28, width: int = 4096) -> No
             model(batch).square().mean().backward()
             optimizer.step()
 
-    names |= {"epoch": epoch, "loader": loader, "ahead": prefetch(loader, device)}
+    names |= {"epoch": epoch, "loader": loader, "ahead": prefetch(ahead, device)}
     each = "[t.to({}) for t in {}]".format
     rows = [
         compare("528 small tensors up", "to_device(small, device)", each("device", "small"), names),

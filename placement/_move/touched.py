@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor
 
 
@@ -17,3 +18,8 @@ class TouchedTensors:
     def add(self, sources: Iterable[Tensor], results: Iterable[Tensor]) -> None:
         self.sources += sources
         self.results += results
+
+
+def dense(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yield those that have a storage to ask about, or to record a stream on."""
+    return (t for t in tensors if t.layout is torch.strided and not t.is_nested)

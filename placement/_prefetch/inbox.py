@@ -5,10 +5,14 @@ from __future__ import annotations
 import os
 import uuid
 import weakref
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
+import psutil
 from torch import UntypedStorage
 
+from placement._prefetch.settings import Settings
 from placement._prefetch.slabs import Loan, Mapping
 
 _inboxes: weakref.WeakValueDictionary[int, Inbox] = weakref.WeakValueDictionary()
@@ -19,10 +23,13 @@ class _Forks:
 
 
 class Inbox:
-    """For the workers of one iterator, which keeps it alive. A batch keeps its own slabs mapped."""
+    """For the workers that have one `collate_fn`, which keeps it alive.
 
-    def __init__(self) -> None:
-        self.name = uuid.uuid4().int
+    A batch keeps its own slabs mapped. `moves` are to be made on each batch as it arrives.
+    """
+
+    def __init__(self, moves: tuple[Settings, ...], name: int | None = None) -> None:
+        self.name, self.moves = name or uuid.uuid4().int, moves
         self._by_worker: dict[int, dict[int, Mapping]] = {}
         _inboxes[self.name] = self
         _watch_forks()
@@ -31,16 +38,34 @@ class Inbox:
     def named(name: int) -> Inbox | None:
         return _inboxes.get(name)
 
+    def __reduce__(self) -> Any:
+        """A spawned rank may start workers of its own, whose parcels must find its copy."""
+        return _found_or_made, (self.moves, self.name)
+
     def borrow(self, worker: int, loans: list[Loan], remembered: list[int]) -> list[UntypedStorage]:
+        if worker not in self._by_worker:  # a new epoch, in a loader that we may not be iterating
+            forget_ended_workers()
         mappings = self._by_worker.setdefault(worker, {})
         storages = [_borrowed(mappings, loan) for loan in loans]
         for number in mappings.keys() - remembered:
             del mappings[number]
         return storages
 
-    def keep_only(self, workers: set[int]) -> None:
-        for worker in set(self._by_worker) - workers:  # in place, beside a pinning thread
-            self._by_worker.pop(worker, None)
+    def keep_only(self, is_kept: Callable[[int], bool]) -> None:
+        for worker in list(self._by_worker):  # in place, beside a pinning thread
+            if not is_kept(worker):
+                self._by_worker.pop(worker, None)
+
+
+def _found_or_made(moves: tuple[Settings, ...], name: int) -> Inbox:
+    return Inbox.named(name) or Inbox(moves, name)
+
+
+def forget_ended_workers() -> None:
+    """Unmap the slabs of workers that have ended, which would last as long as their inbox."""
+    for reference in _inboxes.valuerefs():
+        if inbox := reference():
+            inbox.keep_only(psutil.pid_exists)
 
 
 def _borrowed(mappings: dict[int, Mapping], loan: Loan) -> UntypedStorage:
@@ -65,7 +90,7 @@ def _watch_forks() -> None:
     def start_child() -> None:
         count()
         for inbox in _inboxes.values():  # or this child would keep their memory
-            inbox.keep_only(set())
+            inbox.keep_only(lambda worker: False)
 
     # On both sides of it, since another thread may borrow in between.
     if hasattr(os, "register_at_fork"):

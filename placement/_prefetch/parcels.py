@@ -28,9 +28,14 @@ from placement._prefetch.slabs import Loan, Pool
 SMALL_BYTES = 128 * 2**10
 _PIPE_BYTES = 512 * 2**10  # likewise, for the whole pickle
 _TRIFLE_BYTES = 2**10
+# Each slab or shared storage takes an open file to hand over. The rest go inside the pickle.
+MOST_FILES_A_BATCH = 32
+# A storage that is shared in torch's way keeps a file open for as long as the dataset keeps it.
+_MOST_KEPT_FILES = 128
 _Reducer = Callable[[Any], Any]
 # Large storages that an earlier batch held, and any of which it held a small part.
 _met_before: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+_shared_by_us: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 _borrowed: ContextVar[list[UntypedStorage]] = ContextVar("borrowed")
 
 
@@ -66,6 +71,7 @@ class _Packer:
         self._pool, self._may_share = pool, may_share
         self._sliced: set[UntypedStorage] = set()
         self._copied: list[UntypedStorage] = []
+        self._files_left = MOST_FILES_A_BATCH
         self.in_slabs: list[UntypedStorage] = []
 
     def pack(self, batch: object) -> bytes | int:
@@ -99,9 +105,16 @@ class _Packer:
         if storage.device.type != "cpu" or size == 0:
             return usual(storage)
         if not self._may_share or (size <= SMALL_BYTES and storage not in _met_before):
-            return _storage, (ctypes.string_at(storage.data_ptr(), size),)
-        is_the_datasets = storage in _met_before or storage in self._sliced
-        if self._pool is None or is_the_datasets or storage.is_shared():
+            return _inside_the_pickle(storage)
+        if self._pool is None:
+            return usual(storage)
+        if not self._files_left:
+            return _inside_the_pickle(storage)
+        self._files_left -= 1
+        if storage in self._sliced or storage.is_shared():
+            return usual(storage)
+        if storage in _met_before and len(_shared_by_us) < _MOST_KEPT_FILES:
+            _shared_by_us.add(storage)
             return usual(storage)
         self._copied.append(storage)
         return _from_a_slab, (self._in_a_slab(self._pool, storage),)
@@ -109,6 +122,10 @@ class _Packer:
     def _in_a_slab(self, pool: Pool, storage: UntypedStorage) -> int:
         self.in_slabs.append(pool.slab_with(storage))
         return len(self.in_slabs) - 1
+
+
+def _inside_the_pickle(storage: UntypedStorage) -> Any:
+    return _storage, (ctypes.string_at(storage.data_ptr(), storage.nbytes()),)
 
 
 def _open(

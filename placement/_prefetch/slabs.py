@@ -12,8 +12,9 @@ import itertools
 import os
 import threading
 import weakref
+from contextlib import suppress
 from functools import cache
-from multiprocessing.reduction import DupFd
+from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from placement._prefetch.heap import Heap
 
 _LEASE = "_placement_lease"
 _HEADER_BYTES = 4096  # a whole page, so that the data stays aligned
+_HELD_BY_THE_LOOP = 8  # batches, besides those that the worker has been asked for
 
 
 @cache
@@ -41,6 +43,15 @@ def _new_memfd() -> int:
     if file < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return file
+
+
+def _allow_more_files() -> None:
+    """Lift a worker's soft limit. A `collate_fn` that calls torch's opens a file for each stack."""
+    import resource  # which Windows lacks
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 class Mapping:
@@ -93,7 +104,7 @@ class _Slab:
 
     def loan(self, size: int) -> Loan:
         self.mapping.is_lent.value = True
-        file = None if self._file.closed else DupFd(self._file.fileno())
+        file = None if self._file.closed else reduction.DupFd(self._file.fileno())
         self.close_file()
         return Loan(self.number, size, file)
 
@@ -104,12 +115,13 @@ class _Slab:
 class Pool:
     """A worker's slabs. Its loop takes some to stack into, and its queue's thread to copy into."""
 
-    def __init__(self, patience: int) -> None:
-        """A slab that none of the last `patience` batches has used is forgotten, lent or not."""
-        self._patience, self._batches_sent = patience, 0
+    def __init__(self, prefetch_factor: int) -> None:
+        # A slab that none of this many batches has used is forgotten, lent or not.
+        self._patience, self._batches_sent = prefetch_factor + _HELD_BY_THE_LOOP, 0
         self._by_address: dict[int, _Slab] = {}
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._heap, self._largest_copy = Heap(), 0
+        _allow_more_files()
 
     def new_storage(self, size: int) -> UntypedStorage:
         """Never waits for a slab, since the main process may keep every batch."""

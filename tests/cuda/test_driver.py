@@ -24,6 +24,7 @@ from placement import (
 from placement.testing import simulate
 from tests.cuda.driver import alone, calls, cards_with_a_context, failure_in_a_child, show
 from tests.cuda.stand_ins import GIB, Card
+from tests.prefetch.loaders import once_the_workers_are_idle
 from tests.support import CPU, numbers, run, warns_once
 from tests.vendors import contract
 
@@ -137,7 +138,8 @@ def small_tensors():
 
 
 def leave_early():
-    for _ in prefetch([small_tensors()] * 5, 1):
+    loader = torch.utils.data.DataLoader([small_tensors()] * 5, None, num_workers=1)
+    for _ in once_the_workers_are_idle(prefetch(loader, 1)):
         break
 
 

@@ -1,5 +1,5 @@
 import gc
-import threading
+from multiprocessing import active_children
 
 import numpy as np
 import pytest
@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 from placement import prefetch, to_device
 from placement.testing import transfer_counts
 from tests.fakes import stacks
+from tests.prefetch.loaders import once_the_workers_are_idle
+from tests.support import start_simulator
 
 
 def batches(count):
@@ -44,12 +46,25 @@ def test_options_and_bad_input(sim):
         prefetch(3)
 
 
-def test_the_next_copies_are_under_way_and_the_host_never_waits(sim):
-    before = transfer_counts()
-    for number, _ in enumerate(prefetch(batches(6), 0)):
-        assert transfer_counts().up - before.up == min(number + 3, 6)
-        assert torch.sim.current_stream(0).stream_id == 0
+@pytest.mark.parametrize("pin_memory", [False, True])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_what_the_workers_have_finished_is_under_way_and_the_host_never_waits(
+    depth, pin_memory, sim
+):
+    loader = DataLoader(batches(6), None, num_workers=1, prefetch_factor=6, pin_memory=pin_memory)
+    before, epoch = transfer_counts(), once_the_workers_are_idle(prefetch(loader, 0, depth=depth))
+    for number, batch in enumerate(epoch):
+        assert transfer_counts().up - before.up == min(number + 1 + depth, 6)
+        assert (batch["id"], torch.sim.current_stream(0).stream_id) == (number, 0)
     assert transfer_counts().waits == before.waits
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_without_workers_the_host_never_waits_either(pin_memory, sim):
+    before = transfer_counts()
+    arrived = list(prefetch(DataLoader(range(3), pin_memory=pin_memory), 0))
+    assert transfer_counts().waits == before.waits
+    assert [batch.item() for batch in arrived] == [0, 1, 2]
 
 
 def test_the_allocator_is_told_of_the_consumers_stream(sim):
@@ -61,10 +76,26 @@ def test_the_allocator_is_told_of_the_consumers_stream(sim):
                 return told.append(args[1].stream_id)
             return func(*args, **(kwargs or {}))
 
+    loader = DataLoader(batches(3), None, num_workers=1, prefetch_factor=3)
+    epoch = once_the_workers_are_idle(prefetch(loader, 0))
     with torch.Stream(sim[0]) as consumer:
         with Log():
-            arrived = list(prefetch(batches(3), 0))
-        assert firsts(arrived) == [0, 1, 2] and told == [consumer.stream_id] * 3
+            arrived = list(epoch)
+        assert firsts(arrived) == [0, 1, 2] and told == [consumer.stream_id] * 2
+
+
+def test_a_batch_for_which_there_is_no_room_yet_is_moved_in_its_turn():
+    device, _ = start_simulator(memory=2**20)
+    loader = DataLoader([torch.full((150_000,), n / 1) for n in range(3)], None, num_workers=1)
+    epoch = once_the_workers_are_idle(prefetch(loader, device))
+    assert [next(epoch)[0].item() for _ in range(3)] == [0, 1, 2]
+
+
+def test_a_batch_has_the_autograd_mode_of_its_own_turn(streamed):
+    epoch = once_the_workers_are_idle(prefetch(DataLoader(batches(2), None, num_workers=1), 0))
+    with torch.inference_mode():
+        assert next(epoch)["x"].is_inference()
+    assert not next(epoch)["x"].is_inference()
 
 
 @pytest.mark.parametrize("memory", ["pinned", "pageable"])
@@ -91,12 +122,12 @@ def test_a_loaders_error_comes_after_the_batches_before_it(device):
 
 def test_leaving_early_leaves_nothing_behind(sim):
     gc.collect()
-    before = torch.sim.memory_allocated(0), threading.active_count()
-    ahead = prefetch(batches(9), 0)
-    for batch in ahead:
+    before = torch.sim.memory_allocated(0), set(active_children())
+    ahead = prefetch(DataLoader(batches(9), None, num_workers=1), 0)
+    for batch in once_the_workers_are_idle(ahead):
         del batch
         break
-    assert (torch.sim.memory_allocated(0), threading.active_count()) == before
+    assert torch.sim.memory_allocated(0) == before[0] and set(active_children()) <= before[1]
 
 
 def test_a_seeded_run_is_the_same_with_and_without(streamed):

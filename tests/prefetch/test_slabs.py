@@ -211,3 +211,28 @@ def test_batches_arrive_when_dev_shm_is_full(first):
     command = [*small_shm, sys.executable, "-c", first + LARGE_BATCHES]
     result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert result.stdout == EXPECTED, result.stderr
+
+
+MANY_LARGE_TENSORS = {
+    "stacked": "DataLoader(Made(fresh, 4), 1, **options)",
+    "as they are": "DataLoader(Made(fresh, 4), None, **options)",
+    "the dataset's own": "DataLoader([fresh(0)] * 6, None, **options)",
+    "stacked by a collate_fn": "DataLoader(Made(fresh, 4), 1, collate_fn=own, **options)",
+}
+
+
+@pytest.mark.parametrize("kind", MANY_LARGE_TENSORS)
+def test_a_batch_may_have_more_large_tensors_than_there_are_files(kind):
+    hard = "resource.getrlimit(resource.RLIMIT_NOFILE)[1]" if "collate_fn" in kind else 400
+    output = run_code(f"""
+        import resource, torch
+        from torch.utils.data import DataLoader, default_collate
+        from placement import prefetch
+        from tests.prefetch.loaders import Made
+        resource.setrlimit(resource.RLIMIT_NOFILE, (400, {hard}))
+        fresh = lambda _: [torch.full((33_000,), float(n)) for n in range(450)]
+        own, options = lambda samples: default_collate(samples), dict(num_workers=1, timeout=60)
+        batches = prefetch({MANY_LARGE_TENSORS[kind]})
+        print(*{{[t.mean().item() for t in batch] == list(range(450)) for batch in batches}})
+    """)
+    assert output == "True\n"

@@ -4,7 +4,9 @@ import copy
 import gc
 import multiprocessing
 import os
+import pickle
 import threading
+from collections.abc import Iterator, Sized
 
 import pytest
 import torch
@@ -41,14 +43,14 @@ def test_so_it_does_on_the_cpu():
     assert outcomes(prefetch(loader_of(corrupt_at_odd_places), "cpu")) == [0, OSError, 2, OSError]
 
 
-def test_ctrl_c_comes_at_once_and_loses_no_batch_that_was_fetched(streamed):
+def test_the_epoch_goes_on_after_ctrl_c(streamed):
     def interrupted(index):
         if index == 1:
             raise KeyboardInterrupt
         return torch.tensor(index)
 
     loader = loader_of(interrupted, num_workers=0)
-    assert outcomes(prefetch(loader, streamed)) == [KeyboardInterrupt, 0, 2, 3]
+    assert outcomes(prefetch(loader, streamed)) == [0, KeyboardInterrupt, 2, 3]
 
 
 def test_a_batch_that_cannot_be_sent_is_an_error_and_not_a_hang():
@@ -119,3 +121,48 @@ def test_workers_end_with_a_dropped_iterator_and_need_no_collection(taken, devic
         assert set(multiprocessing.active_children()) <= set(before)
     finally:
         gc.enable()
+
+
+class Subclass(DataLoader):
+    made = []
+
+    def __init_subclass__(cls):
+        cls.made.append(cls)
+
+    def __del__(self):
+        self.dataset.append("closed")
+
+
+def test_given_a_loader_it_returns_one_and_runs_none_of_its_hooks():
+    loader = Subclass([1, 2])
+    assert isinstance(prefetch(loader), Subclass)
+    gc.collect()
+    assert (Subclass.made, loader.dataset) == ([], [1, 2])
+
+
+def test_it_has_a_length_and_a_next_only_where_the_loader_does():
+    sources = [[1], (n for n in [1]), DataLoader([1])]
+    for kind in (Sized, Iterator):
+        assert [isinstance(prefetch(s), kind) for s in sources] == [
+            isinstance(s, kind) for s in sources
+        ]
+    assert next(prefetch(sources[1])) == 1
+
+
+def test_its_collate_fn_passes_for_the_loaders(sim):
+    wrapped = prefetch(loader := DataLoader(range(4), batch_size=2, num_workers=1))
+    assert wrapped.collate_fn == loader.collate_fn
+    assert isinstance(wrapped.collate_fn, type(loader.collate_fn))
+    assert wrapped.collate_fn([1, 2]).is_cpu
+    inner = wrapped.collate_fn
+    wrapped.collate_fn = lambda samples: inner(samples) * 2
+    assert [batch.tolist() for batch in wrapped] == [[0, 2], [4, 6]]
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+@pytest.mark.parametrize("make", [list, DataLoader])
+def test_a_copy_has_the_same_settings(clone, make, sim):
+    (batch,) = clone(prefetch(make([torch.ones(1)]), 1, dtype=torch.half))
+    assert (batch.device, batch.dtype) == (sim[1], torch.half)

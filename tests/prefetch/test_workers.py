@@ -225,14 +225,6 @@ def test_attributes_are_passed_on():
     assert (ahead.dataset, ahead.sampler, ahead.batch_size) == (range(6), loader.sampler, 2)
 
 
-@pytest.mark.parametrize("name", ["state_dict", "load_state_dict"])
-def test_the_loaders_position_is_not_passed_on(name):
-    loader = DataLoader(range(6))
-    setattr(loader, name, dict)
-    with pytest.raises(AttributeError, match="ahead of the loop"):
-        getattr(prefetch(loader), name)
-
-
 def test_rows_of_a_small_dataset_do_not_each_bring_a_copy_of_it():
     rows = list(prefetch(DataLoader(torch.randn(200, 32), batch_size=None, num_workers=1)))
     assert len({row.untyped_storage().data_ptr() for row in rows}) <= 2

@@ -94,5 +94,6 @@ def check_moves():
     assert masks[0] == masks[1]
 
     sent = [torch.full((2**18,), float(n)) for n in range(12)]
-    sums = [arrived.sum() for arrived in prefetch(sent, 0)]
+    loader = torch.utils.data.DataLoader(sent, None, num_workers=1, prefetch_factor=4)
+    sums = [arrived.sum() for arrived in prefetch(loader, 0)]
     assert [total.item() for total in sums] == [n * 2.0**18 for n in range(12)]

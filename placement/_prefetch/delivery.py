@@ -1,0 +1,56 @@
+"""Moves a batch inside a loader that was built from a stand-in's attributes."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from placement._errors import PlacementError
+from placement._move import move
+from placement._prefetch.callers import Caller
+from placement._prefetch.settings import Settings
+from placement._select.chooser import global_chooser
+from placement._select.ids import DeviceId
+
+
+def deliver(batch: Any, moves: tuple[Settings, ...], caller: Caller) -> Any:
+    """Return the batch moved, or an object that moves it at the loader's last call on it."""
+    if not moves:
+        return batch
+    delivery = _Delivery(batch, moves, caller)
+    return delivery if caller.pins or caller.calls_to_first else delivery.to(caller.device)
+
+
+class _Delivery:
+    def __init__(self, batch: Any, moves: tuple[Settings, ...], caller: Caller) -> None:
+        self._batch, self._moves, self._caller = batch, moves, caller
+
+    def pin_memory(self) -> Any:
+        """torch calls this, and would refuse a batch that is on the device already."""
+        return deliver(pin_memory(self._batch), self._moves, self._caller._replace(pins=False))
+
+    def to(self, device: DeviceId, non_blocking: bool = False) -> Any:
+        """Move the batch. `device` is the loader's, which counts where `prefetch` got no id."""
+        batch = self._batch
+        for settings in self._moves:
+            target = settings.target(device)
+            if device and not self._caller.calls_to_first:
+                _refuse_if_overruled(settings, target.torch_device, device)
+            if threading.current_thread() is threading.main_thread():  # so between two steps
+                target.backend.mark_step()
+            batch = move(batch, target, settings.options._replace(non_blocking=non_blocking))
+        return batch
+
+
+def _refuse_if_overruled(settings: Settings, target: torch.device, device: DeviceId) -> None:
+    theirs = global_chooser.device(device).torch_device
+    if target != theirs or (settings.options.skip_keys and theirs.type != "cpu"):
+        asked = f"batches on {target}" if target != theirs else "skip_keys="
+        raise PlacementError(
+            f"prefetch was asked for {asked}, but accelerate dispatches this loader's batches, "
+            f"and sends all of each to {theirs}. Leave that argument out, or give accelerate "
+            "DataLoaderConfiguration(dispatch_batches=False)."
+        )
