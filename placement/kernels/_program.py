@@ -63,7 +63,7 @@ class Program:
         self._kernels = {name: Kernel(name, self._source, self._on) for name in types}
         self._loaded: dict[torch.device, Loaded] = {}
         self._latest: dict[str, Tensor] = {}  # each constant's value, for devices that have none
-        self._set_there: set[tuple[str, torch.device]] = set()
+        self._set_there: dict[tuple[str, str], Tensor] = {}  # by its name and its device's
         self._lock = threading.RLock()
         self._options: dict[str, Any] = {"kernels": named, "defines": dict(defines or {})}
         self._options |= {"fast_math": fast_math, "options": self._source.options, "keep": keep}
@@ -86,8 +86,14 @@ class Program:
         return self  # so that a model that holds one can be copied
 
     def __reduce__(self) -> Any:
-        """Pickled without its constants' values, which are on devices."""
-        return partial(Program, **self._options), (self.source,)
+        """The constants' values go by way of the CPU, so that it opens on any machine."""
+        with self._lock:
+            tables = self._latest, self._set_there
+            values = [{key: value.cpu() for key, value in table.items()} for table in tables]
+        return partial(Program, **self._options), (self.source,), values
+
+    def __setstate__(self, values: list[dict[Any, Tensor]]) -> None:
+        self._latest, self._set_there = values
 
     def set_constant(self, name: str, tensor: Tensor) -> None:
         """Fill a `__constant__` on the tensor's device, and on those that have no value yet."""
@@ -110,9 +116,9 @@ class Program:
             value = self._latest[name] = tensor.detach().clone(
                 memory_format=torch.contiguous_format
             )
-            self._set_there.add((name, tensor.device))
+            self._set_there[name, str(tensor.device)] = value
             for device, loaded in self._loaded.items():
-                if device == tensor.device or (name, device) not in self._set_there:
+                if device == tensor.device or (name, str(device)) not in self._set_there:
                     loaded.set_constant(name, value.to(device))
 
     def compile_for(self, arch: str) -> bytes:
@@ -124,7 +130,8 @@ class Program:
             if device not in self._loaded:
                 loaded = global_chooser.started(device).load_program(self._source)
                 for name in self._latest.keys() & loaded.types.keys():
-                    loaded.set_constant(name, self._latest[name].to(device))
+                    value = self._set_there.get((name, str(device)), self._latest[name])
+                    loaded.set_constant(name, value.to(device))
                 self._loaded[device] = loaded
             return self._loaded[device]
 

@@ -150,3 +150,14 @@ def test_printed_paths_start_with_the_callers_name():
     encoder = nn.Linear(2, 2, bias=False)
     assert "\nencoder.weight " in str(where(encoder))
     assert [row.path for row in where(encoder)] == ["model.weight"]
+
+
+@pytest.mark.parametrize("error", [TypeError, AttributeError, NotImplementedError])
+def test_a_subclass_may_hide_its_storage(error, sim):
+    class Packed(torch.Tensor):
+        def untyped_storage(self):
+            raise error
+
+    report = where([torch.ones(3, device=sim[0]).as_subclass(Packed)])
+    assert [(row.device, row.nbytes) for row in report] == [(sim[0], 12)]
+    assert "12 B" in repr(report)

@@ -208,3 +208,14 @@ def test_edge_cases_have_a_gpus_results(compiling):
     x = torch.zeros(5, dtype=torch.int32, device=compiling)
     Program(source, defines={"NDEBUG": 1})["f"](x, 7e10, grid=1, block=4)
     assert x.tolist() == [0, 1, 0, 1, 2**31 - 1]
+
+
+def test_a_pickled_program_keeps_each_devices_constants(sim):
+    program = Program("__constant__ float c[1]; __global__ void f(float* x) { x[0] = c[0]; }")
+    for value, device in enumerate(sim, start=1):
+        program.set_constant("c", torch.full((1,), value / 1, device=device))
+    copy = pickle.loads(pickle.dumps(program))
+    results = [torch.zeros(1, device=device) for device in (*sim, "cpu")]
+    for result in results:
+        copy["f"](result, **ONE)
+    assert [result.item() for result in results] == [1, 2, 2]

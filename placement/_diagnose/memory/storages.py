@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -67,12 +68,13 @@ def storages_of(tensor: Tensor) -> dict[int, Storage]:
     """By a key that all views of a storage share."""
     found = {}
     for part in parts_of(tensor):
+        device, dtype, shape = facts_of(part)
         try:
-            storage = part.untyped_storage()
+            with torch._C.DisableTorchFunctionSubclass():
+                storage = Tensor.untyped_storage(part)  # a subclass's own may hide it
             key, size = storage._cdata, storage.nbytes()
         except RuntimeError:  # its stack shows none
-            key, size = id(part), part.numel() * part.element_size()
-        device, dtype, shape = facts_of(part)
+            key, size = id(part), math.prod(shape) * dtype.itemsize
         found[key] = Storage(device, size, dtype, shape)
     return found
 
