@@ -318,10 +318,10 @@ def to_device(
     """Move a tensor, or anything that holds tensors, to a device.
 
     Data is never changed: the result is a copy of the same types, or the same object if nothing
-    had to move. Modules and optimizers move in place, wholly or not at all. `dtype` casts real
-    floating-point tensors. Whatever sits under a key or attribute in `skip_keys` stays, and under
-    one in `keep_dtype` moves without being cast. With `arrays`, NumPy and DLPack arrays inside
-    containers become tensors.
+    had to move. Modules and optimizers move in place, wholly or not at all. `dtype` casts a batch's
+    real floating-point tensors, and in a module those that `Module.to` would. Whatever sits under a
+    key or attribute in `skip_keys` stays, and under one in `keep_dtype` moves without being cast.
+    With `arrays`, NumPy and DLPack arrays inside containers become tensors.
     """
     # Written out in full, since one more call would make this slower than `Tensor.to`.
     if _star is not UNSET:

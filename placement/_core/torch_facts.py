@@ -28,6 +28,16 @@ def is_on_meta(tensor: Tensor) -> bool:
     return tensor.is_meta and tensor.device.type == "meta"
 
 
+def have_equal_values(old: Tensor, new: Tensor) -> bool:
+    """Return True if `new` holds what converting `old` to its device and dtype would give."""
+    if old.shape != new.shape or not (old.layout is new.layout is torch.strided):
+        return False
+    if is_on_meta(old) or is_on_meta(new):
+        return is_on_meta(new)
+    first, second = old.detach().to(new.device, new.dtype), new.detach()
+    return bool(((first == second) | ((first != first) & (second != second))).all())
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from placement._core.device import Device
 from placement._move import rounds
+from placement._move.aliases.find import Aliases, find_aliases
+from placement._move.aliases.restore import restored
 from placement._move.commit import commit
 from placement._move.options import Options
 from placement._move.overrides.outcome import Outcome, run_overrides
@@ -19,7 +21,7 @@ from placement._move.rules.holders import warn_if_a_source_of_batches
 from placement._move.touched import TouchedTensors
 from placement._move.transfer.copier import Copier
 from placement._move.transfer.copies import make_copies
-from placement._walk.identity import IdentityDict, Replacements, Things
+from placement._walk.identity import NOTHING, IdentityDict, Replacements, Things
 from placement._walk.walk import walk
 
 
@@ -36,6 +38,9 @@ def run_phases(request: Request, transaction: Transaction) -> Moved:
     graph = request.walk()  # 1. Find everything.
     transaction.spill.allow(graph, request.goal, request.target)
     first = plan = make_plan(graph, request)  # 2. Decide, or refuse.
+    aliases = _aliases_at_risk(plan)
+    if views := aliases.needing_no_copy:
+        first = plan = make_plan(graph, request._replace(views=request.views | views))
     transaction.undo.save_for(plan)
     outcome = run_overrides(plan, copier, transaction)  # 3. Let own methods go first.
     if plan.methods.has_calls:
@@ -47,7 +52,23 @@ def run_phases(request: Request, transaction: Transaction) -> Moved:
     for further in rounds.further_rounds(first, outcome, plan, roots, keeps_dtype):
         new = IdentityDict(zip(further.roots, run_phases(further, transaction).roots, strict=True))
         roots = [new.get(root, root) for root in roots]
-    return Moved(roots, first, keeps_dtype)
+    moved = Moved(roots, first, keeps_dtype)
+    return with_aliases_restored(moved, aliases, transaction) if aliases else moved
+
+
+def _aliases_at_risk(plan: Plan) -> Aliases:
+    may_change = plan.steps or plan.methods.has_calls or plan.methods.late
+    is_first_round = plan.request.is_before_own_methods
+    return find_aliases(plan.graph, plan.request) if may_change and is_first_round else Aliases()
+
+
+def with_aliases_restored(moved: Moved, aliases: Aliases, transaction: Transaction) -> Moved:
+    """A last round, which only puts each view of a moved tensor in the place of the old view."""
+    request = moved.plan.request._replace(roots=moved.roots, only=NOTHING, leave=NOTHING)
+    new = restored(aliases, request, moved.plan.keeps_dtype, transaction)
+    if not new:
+        return moved
+    return moved._replace(roots=run_phases(request._replace(replacements=new), transaction).roots)
 
 
 def _plan_again(plan: Plan, outcome: Outcome, transaction: Transaction) -> Plan:

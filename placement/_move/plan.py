@@ -26,12 +26,13 @@ class Plan(NamedTuple):
     tied: list[list[Tensor]]  # groups of tensors whose copies share their data
     staying: Things  # tensors that stay even if an own method sends them
     keeps_dtype: Things  # tensors, and holders of tensors, that are never cast
+    uncast: Things  # those, and what only an own method may cast
     arrays: list[Any]  # those that become tensors
     notes: list[Note]  # each with the value that it is to have
     hooked: list[Any]  # containers that a hook uses, which therefore change in place
 
     def goal_for(self, thing: object) -> Goal:
-        return self.request.goal.sparing(thing, self.keeps_dtype)
+        return self.request.goal.sparing(thing, self.uncast)
 
     def moved_by(self, mover: Mover) -> list[Step]:
         return [step for step in self.steps.values() if step.mover is mover]
@@ -46,11 +47,12 @@ def make_plan(graph: Graph, request: Request) -> Plan:
     if request.is_before_own_methods:
         request = owners.with_owners_decided(graph, request, paths)
     keeps_dtype, tied = NOTHING, ties.tied_in_state_dicts(graph)
-    if request.goal.dtype:
+    if request.goal.dtype or request.options.keep_dtype:  # an own method may cast unasked
         keeps_dtype = casts.never_cast(graph, request.options.keep_dtype, request.keeps_dtype)
         keeps_dtype |= (tensor for group in tied if keeps_dtype & group for tensor in group)
-    methods = own_methods(graph, request, keeps_dtype)
-    rules = TensorRules(graph, request, methods, keeps_dtype)
+    uncast = keeps_dtype | casts.passed_by(graph) if request.goal.dtype else NOTHING
+    methods = own_methods(graph, request, uncast)
+    rules = TensorRules(graph, request, methods, uncast)
     steps = rules.steps()
     if request.is_before_own_methods:
         refusals.refuse(graph, list(steps.values()), paths)
@@ -63,7 +65,8 @@ def make_plan(graph: Graph, request: Request) -> Plan:
         tied,
         rules.staying,
         keeps_dtype,
+        uncast,
         holders.arrays_to_convert(graph, request),
-        holders.new_notes(graph, request, keeps_dtype),
+        holders.new_notes(graph, request, uncast),
         hooks.containers_in_use(graph, request, paths),
     )

@@ -11,7 +11,7 @@ from placement._move.options import Options
 from placement._move.overrides import calls
 from placement._walk.graph import Graph
 from placement._walk.identity import NOTHING, IdentityDict, Replacements, Things
-from placement._walk.type_info import is_module
+from placement._walk.type_info import is_module, own_to_of
 from placement._walk.walk import Ownership, walk
 
 
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     late: Sequence[Any] = ()  # those whose `to` torch never calls, so that we try it last
     staying: Things = NOTHING  # tensors that an own method has told to stay
     keeps_dtype: Things = NOTHING  # tensors, and holders of tensors, that are never cast
-    warn_if_rounded: Things = NOTHING  # data that plain `.to` would not have cast
+    views: Things = NOTHING  # attributes that follow their base, and so are not copied
     replacements: Replacements = IdentityDict()  # what own methods have made of things
 
     @staticmethod
@@ -66,7 +66,9 @@ class Request(NamedTuple):
         )
 
     def _enters(self, thing: Any) -> bool:
-        """Asked of modules, and of objects with their own `to`, which a cast does not call."""
+        """Asked of modules, and of objects with their own `to`."""
         if is_module(thing):
             return not self.target.trace_mover(thing)
-        return self.goal.device is None or thing in self.running
+        own_to = own_to_of(thing)
+        has_no_use_for_it = self.goal.device is None and not (own_to and own_to.takes_dtype)
+        return has_no_use_for_it or thing in self.running

@@ -25,7 +25,6 @@ def cast_of_results(plan: Plan, outcome: Outcome, group: ResultsToCast) -> Reque
         name_root=lambda result: plan.paths.verbatim(originals[result]),
         built=group.built,
         leave=group.leave,
-        warn_if_rounded=group.warn_if_rounded,
     )
 
 
@@ -34,7 +33,7 @@ def what_is_left(plan: Plan, outcome: Outcome, cast_results: Replacements) -> Re
     request = plan.request
     old = filter(request.may_change, plan.graph.everything())
     return request._replace(
-        only=IdentitySet([*old, *outcome.uncast]) - [*outcome.done, *outcome.told_to_stay],
+        only=IdentitySet(old) - [*outcome.done, *outcome.told_to_stay],
         late=(),
         closed=request.closed | (m for group in outcome.elsewhere.values() for m in group),
         staying=request.staying | outcome.told_to_stay,
@@ -51,16 +50,18 @@ def further_rounds(
         return
     request = last.request._replace(keeps_dtype=keeps_dtype, replacements=IdentityDict())
     for goal, modules in outcome.elsewhere.items():
-        if goal.device or goal.dtype:
+        if goal.device:
             yield _attributes_follow(modules, goal, first, request)
 
-    # A `to` that torch never calls runs once the tensors around it have moved.
+    # A `to` that torch never calls runs once the tensors around it have moved. It gets no dtype,
+    # with which it could cast more than `Module.to` does.
     groups = (modules for goal, modules in outcome.elsewhere.items() if goal.device is None)
     late = IdentitySet(first.methods.late) - (
         module for kept_back in groups for module in kept_back
     )
     if reached := [thing for thing in late if thing in last.graph]:
-        yield request._replace(roots=roots, closed=NOTHING, only=NOTHING, late=reached)
+        goal = request.goal.uncast()
+        yield request._replace(roots=roots, goal=goal, closed=NOTHING, only=NOTHING, late=reached)
 
     if outcome.modules_to_cast:
         cast = _cast(first, outcome.modules_to_cast, keeps_dtype)
@@ -92,7 +93,7 @@ def _attributes_follow(modules: list[Module], goal: Goal, first: Plan, request: 
         name_root=first.paths.verbatim,
         closed=IdentitySet(graph.modules) - modules,
         only=graph.everything() - [*graph.modules, *request.staying],
-        late=records if goal.device else (),
+        late=records,
     )
 
 

@@ -103,8 +103,8 @@ def _end_part(part: Construction, built: Any) -> Any:
     # Data moves by being copied, so its move cannot wait until it has been handed over.
     if not part.stands_aside and (part.in_place or part.has_id):
         built = move_alone(part, built)
-        part.stands_aside = True
+        part.stands_aside, part.options = True, part.options._replace(dtype=None)
         _open.parts.append((part, lambda: built))
-    elif not part.stands_aside and part.own.dtype:
+    elif part.own.dtype:
         built = move_alone(part, built, cast_only=True)
     return built

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from placement._core.device import Device
 from placement._core.render import printable
 from placement._errors import warn_once
+from placement._move.aliases.find import Aliases, find_aliases
 from placement._move.options import Options as MoveOptions
-from placement._move.pipeline import Moved, run_phases
+from placement._move.pipeline import Moved, run_phases, with_aliases_restored
 from placement._move.request import Request
 from placement._move.rollback.transaction import Transaction, transact
 from placement._select.chooser import global_chooser
@@ -45,6 +47,14 @@ class Construction:
                 own.keep_dtype | around.keep_dtype,
             )
 
+    @property
+    def is_left_as_it_is(self) -> bool:
+        """One that `stands_aside` is not moved, but it is still cast."""
+        return self.stands_aside and not self.options.dtype
+
+    def target(self) -> Device:
+        return global_chooser.destination("cpu" if self.stands_aside else self.options.device_id)
+
 
 _Part = tuple[Construction, Any]
 
@@ -61,17 +71,22 @@ def move_whole(whole: Construction, built: Any, parts: list[_Part]) -> Any:
         # A part may point back at the whole, or at another part.
         everyone = IdentitySet([built, *(thing for _, thing in separately)])
         placed, keeps_dtype = NOTHING, NOTHING
+        # The whole may hold a view of a weight in a part, which moves first.
+        request = _request([(whole, built)])
+        aliases = find_aliases(request.walk(), request) if separately else Aliases()
         for group in _by_options(separately):
             things = [thing for _, thing in group]
             others = everyone - things
-            if not group[0][0].stands_aside:
-                request = _request(group)._replace(leave=placed | others)
-                keeps_dtype |= _move(group, request, transaction).keeps_dtype
+            if not group[0][0].is_left_as_it_is:
+                of_the_group = _request(group)._replace(leave=placed | others)
+                keeps_dtype |= _move(group, of_the_group, transaction).keeps_dtype
             placed |= walk(*things, built=_ownership(group), leave=others).everything()
-        if whole.stands_aside:
+        if whole.is_left_as_it_is:
             return built
-        request = _request([(whole, built)])._replace(leave=placed, keeps_dtype=keeps_dtype)
-        return _move([(whole, built)], request, transaction).roots[0]
+        views = aliases.needing_no_copy
+        request = request._replace(leave=placed, keeps_dtype=keeps_dtype, views=views)
+        moved = _move([(whole, built)], request, transaction)
+        return (with_aliases_restored(moved, aliases, transaction) if aliases else moved).roots[0]
 
     return transact(work)
 
@@ -80,8 +95,7 @@ def _by_options(parts: list[_Part]) -> list[list[_Part]]:
     """Parts that move alike move together, so that what they share is walked once."""
     groups: dict[object, list[_Part]] = {}
     for part, thing in parts:
-        device_id, *options = part.options
-        key = None if part.stands_aside else (global_chooser.destination(device_id), *options)
+        key = part.stands_aside, part.target(), *part.options[1:]
         groups.setdefault(key, []).append((part, thing))
     return list(groups.values())
 
@@ -92,10 +106,12 @@ def _ownership(parts: list[_Part]) -> Ownership:
 
 
 def _request(parts: list[_Part]) -> Request:
-    device_id, dtype, _, skip_keys, keep_dtype = parts[0][0].options
+    first = parts[0][0]
+    _, dtype, _, skip_keys, keep_dtype = first.options
     options = MoveOptions(dtype, skip_keys=skip_keys, keep_dtype=keep_dtype)
-    request = Request.to(global_chooser.destination(device_id), [t for _, t in parts], options)
-    return request._replace(built=_ownership(parts))
+    request = Request.to(first.target(), [thing for _, thing in parts], options)
+    request = request._replace(built=_ownership(parts))
+    return request.as_a_cast() if first.stands_aside else request
 
 
 def _move(parts: list[_Part], request: Request, transaction: Transaction) -> Moved:
@@ -120,7 +136,7 @@ def _warn_if_it_has_its_own_to(thing: object) -> None:
 
 def _parts_to_move_separately(whole: Construction, built: Any, parts: list[_Part]) -> list[_Part]:
     """Those with options of their own, and those that the whole's move would not reach."""
-    if whole.stands_aside:
+    if whole.is_left_as_it_is:
         return parts
     ownership = _ownership([(whole, built)])
     graph = walk(built, skip_keys=whole.options.skip_keys, built=ownership)
@@ -131,12 +147,14 @@ def _parts_to_move_separately(whole: Construction, built: Any, parts: list[_Part
         for module in reversed(graph.modules)
         if module not in known and hasattr(type(module), OPTIONS)
     ]
+    for part, _ in found:
+        part.stands_aside = whole.stands_aside
     reached = IdentitySet(graph.modules)
     unskipped = walk(built, built=ownership) if parts else graph
 
     def moves_separately(part: Construction, thing: object) -> bool:
         if thing in unskipped and thing not in graph:
             return part.has_id
-        return part.differs_from_whole or thing not in reached
+        return whole.stands_aside or part.differs_from_whole or thing not in reached
 
     return [(part, thing) for part, thing in (*found, *parts) if moves_separately(part, thing)]

@@ -16,11 +16,6 @@ _ROWS = {
     "torchvision._BaseMixUpCutMix": ("_dist",),
     "torchvision.RandomResizedCrop": ("_log_ratio",),
     "torchvision.RandomErasing": ("_log_ratio",),
-    # They move these at each call, and need them in float32.
-    "diffusers.Kandinsky5TimeEmbeddings": ("freqs",),
-    "diffusers.KandinskyS2VTimeEmbeddings": ("freqs",),
-    "diffusers.KandinskyS2VRoPE1D": ("args",),
-    "diffusers.KandinskyS2VRoPE3D": ("args",),
 }
 
 

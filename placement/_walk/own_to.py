@@ -23,8 +23,11 @@ class OwnTo(NamedTuple):
 
     @property
     def takes_dtype(self) -> bool:
-        first = next(iter(self.parameters.values()))
-        return "dtype" in self.parameters or first.kind in _VARIADIC
+        names_it = "dtype" in self.parameters or self._has(Parameter.VAR_KEYWORD)
+        return names_it or self._has(Parameter.VAR_POSITIONAL, among_the_first=2)
+
+    def _has(self, kind: object, among_the_first: int | None = None) -> bool:
+        return any(each.kind is kind for each in [*self.parameters.values()][:among_the_first])
 
     def arguments(
         self, thing: object, device: torch.device, dtype: torch.dtype | None, non_blocking: bool
@@ -33,11 +36,11 @@ class OwnTo(NamedTuple):
         args: list[Any] = [] if self.keyword else [device]
         kwargs: dict[str, Any] = {self.keyword: device} if self.keyword else {}
         wanted = self.parameters.get("dtype")
-        if dtype and not (wanted or self.keyword):
+        if dtype and not (wanted or self.keyword) and self._has(Parameter.VAR_POSITIONAL, 2):
             args.append(dtype)
         elif dtype:
             kwargs["dtype"] = dtype
-        elif self.keyword and wanted and wanted.default is wanted.empty:  # to(dtype, device)
+        elif wanted and wanted.default is wanted.empty:  # it cannot be left out
             present = inspect.getattr_static(thing, "dtype", None)  # a property sums up a mix
             kwargs["dtype"] = present if isinstance(present, torch.dtype) else None
         if non_blocking and "non_blocking" in self.parameters:

@@ -79,21 +79,6 @@ def test_keep_dtype_takes_only_keys():
         to_device([numbers()], "meta", keep_dtype=True)
 
 
-@pytest.mark.parametrize("kind", [nn.ModuleDict, WithOwnTo, WithDeviceOnly])
-def test_rounding_plain_attributes_warns(kind, device_or_meta):
-    model = kind({"body": nn.Linear(1, 1)})
-    model.positions, model.body.tables = torch.arange(1000.0), [torch.tensor([0.9999])]
-    with warns_once(r"model\.positions, model\.body\.tables\[0\].*keep_dtype"):
-        to_device(model, device_or_meta, dtype=HALF)
-    assert model.positions.dtype == HALF
-
-
-def test_a_cast_that_changes_no_value_is_silent(device_or_meta):
-    model = nn.utils.spectral_norm(nn.Linear(2, 2))
-    model.mask = torch.tensor([0.0, 0.5, -torch.inf, torch.nan])
-    assert to_device(model, device_or_meta, dtype=HALF).mask.dtype == HALF
-
-
 @pytest.mark.parametrize("wrap", [dict, collections.OrderedDict])
 @pytest.mark.parametrize(
     ("kind", "options"), [("Adam", {}), ("Adam", {"fused": True}), ("NAdam", {}), ("ASGD", {})]
@@ -224,18 +209,9 @@ def test_a_cast_with_an_optimizer_fits():
     assert {row.dtype for row in where(to_device(pair, device, dtype=HALF)) if row.shape} == {HALF}
 
 
-def with_a_table():
-    model = nn.Module()
-    model.table = [torch.ones(64, 64) for _ in range(20)]
-    return model
-
-
-@pytest.mark.parametrize(
-    ("make", "hold"), [(buffers, lambda m: list(m.buffers())), (with_a_table, lambda m: m.table)]
-)
-def test_what_the_user_also_holds_is_never_spilled(make, hold):
-    model, device = filling_a_device(make)
-    held = hold(model)
+def test_what_the_user_also_holds_is_never_spilled():
+    model, device = filling_a_device(buffers)
+    held = list(model.buffers())
     with pytest.raises(torch.OutOfMemoryError):
         to_device(model, device, dtype=HALF)
     assert {(row.device, row.dtype) for row in where((model, held))} == {(device, SINGLE)}
@@ -324,19 +300,6 @@ def test_keep_dtype_covers_a_part_that_has_the_same_name_inside(device_or_meta):
     assert moved.meta[0]["scale"].dtype == SINGLE
 
 
-def test_running_out_of_memory_while_looking_for_rounding_is_not_hidden(device):
-    class Full(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func is torch.Tensor.isnan:
-                raise torch.OutOfMemoryError
-            return func(*args, **(kwargs or {}))
-
-    model = nn.Module()
-    model.table = numbers()
-    with pytest.raises(torch.OutOfMemoryError), Full():
-        to_device(model, device, dtype=HALF)
-
-
 def test_a_buffer_that_a_graph_has_saved_is_not_spilled():
     model, device = filling_a_device(buffers)
     gain = torch.ones(1, device=device, requires_grad=True)
@@ -344,20 +307,6 @@ def test_a_buffer_that_a_graph_has_saved_is_not_spilled():
     to_device(model, device, dtype=HALF)
     loss.backward()
     assert gain.grad.device == device
-
-
-def test_the_cast_of_an_attribute_on_meta_is_silent():
-    model = nn.Module()
-    model.table = torch.empty(2, device="meta")
-    assert to_device(model, "meta", dtype=HALF).table.dtype == HALF
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:Sparse CSR")
-def test_an_attribute_whose_values_cannot_be_compared_is_taken_to_be_rounded():
-    model = nn.Module()
-    model.links = numbers(2, 2).to_sparse_csr()
-    with warns_once(r"model\.links"):
-        to_device(model, CPU, dtype=HALF)
 
 
 def test_a_cast_beside_a_held_state_dict_fits_where_the_gradients_make_room():
@@ -382,3 +331,95 @@ def test_keep_dtype_holds_through_a_to_that_asks_for_a_memory_format(device_or_m
 def test_an_integer_key_is_a_name_in_any_mapping(device_or_meta):
     batch = types.MappingProxyType({0: numbers()})
     assert to_device(batch, device_or_meta, dtype=HALF, keep_dtype=[0])[0].dtype == SINGLE
+
+
+class Stepped(Box):
+    def to(self, device, dtype=None):
+        self.image, self.step = self.image.to(device, dtype), self.step.to(device)
+        return self
+
+
+class ByKeywords(Stepped):
+    def to(self, device, **options):
+        return super().to(device, **options)
+
+
+class Around(Box):
+    def to(self, device):
+        return Around(batch=self.batch.to(device))
+
+
+@pytest.mark.parametrize("kind", [Stepped, ByKeywords])
+@pytest.mark.parametrize("holder", [Box, Around])
+def test_a_to_that_takes_a_dtype_decides_alone(holder, kind, device):
+    batch = kind(image=numbers(), step=torch.tensor([999.0]))
+    moved = to_device(holder(batch=batch), device, dtype=HALF).batch
+    assert (moved.image.dtype, moved.step.item(), device_of(moved)) == (HALF, 999, device)
+    assert batch.image.dtype == SINGLE
+
+
+def test_a_pipeline_whose_to_takes_a_dtype_decides_alone(device_or_meta):
+    class Pipeline(Box):
+        def to(self, device, dtype=None):
+            self.unet.to(device, dtype), self.decoder.to(device)
+
+    moved = to_device(
+        Pipeline(unet=nn.Linear(1, 1), decoder=nn.Linear(1, 1)), device_or_meta, dtype=HALF
+    )
+    assert (moved.unet.weight.dtype, moved.decoder.weight.dtype) == (HALF, SINGLE)
+
+
+def test_the_state_of_an_optimizer_that_a_module_holds_follows_the_weights(device_or_meta):
+    model = nn.Linear(2, 2)
+    model.optimizer = torch.optim.Adagrad(model.parameters())
+    to_device(model, device_or_meta, dtype=HALF)
+    assert model.optimizer.state[model.weight]["sum"].dtype == HALF
+
+
+def each_data(convert):
+    def cast(model):
+        for weight in model.parameters():
+            weight.data = convert(weight.data)
+
+    return cast
+
+
+CASTS = {
+    "half": nn.Module.half,
+    "type": lambda model: model.type(torch.half),
+    "to another dtype": lambda model: nn.Module.to(model, torch.half),
+    "data.to": each_data(lambda data: data.to(torch.half)),
+    "type_as": each_data(lambda data: data.clone().type_as(data.new_empty(0, dtype=torch.half))),
+}
+
+
+@pytest.mark.parametrize("cast", CASTS)
+@pytest.mark.parametrize("dtype", [None, torch.half])
+def test_keep_dtype_holds_however_a_modules_own_to_casts(dtype, cast, device):
+    class Casting(nn.ModuleDict):
+        def to(self, device):
+            CASTS[cast](super().to(device))
+
+    model = Casting({"body": nn.Linear(3, 3), "norm": nn.Linear(3, 3)})
+    before = model.norm.weight.tolist()
+    to_device(model, device, dtype=dtype, keep_dtype="norm")
+    assert (model.body.weight.dtype, model.norm.weight.dtype) == (torch.half, SINGLE)
+    assert (model.norm.weight.tolist(), device_of(model)) == (before, device)
+
+
+def test_keep_dtype_holds_inside_an_object_whose_to_casts_everything(device):
+    class Casting(Box):
+        def to(self, *args):
+            return Casting(**{name: value.to(*args) for name, value in vars(self).items()})
+
+    batch = Casting(image=numbers(), step=torch.tensor([999.0]))
+    moved = to_device(batch, device, dtype=HALF, keep_dtype="step")
+    assert (moved.image.dtype, moved.step.item(), device_of(moved)) == (HALF, 999, device)
+
+
+def test_a_weight_is_cast_though_plain_attributes_hold_it_too(device_or_meta):
+    model, twin = nn.Linear(1, 1), nn.Linear(1, 1)
+    twin.weight, model.listed = model.weight, [model.bias, twin]
+    with warns_once("not registered"):
+        to_device(model, device_or_meta, dtype=HALF)
+    assert [t.dtype for t in (model.weight, model.bias, twin.bias)] == [HALF, HALF, SINGLE]

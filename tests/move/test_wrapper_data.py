@@ -1,12 +1,11 @@
 """A wrapper on `meta` that names another device has data, so it is no empty template."""
 
 import pytest
-import torch
 from torch import nn
 
 from placement import place, to_device
 from tests.move.wrapper_device import WrappingMode
-from tests.support import CPU, numbers, warns_once
+from tests.support import CPU, numbers
 
 
 @pytest.fixture
@@ -25,13 +24,6 @@ def test_a_plain_attribute_comes_back(wrapping):
     model = nn.Module()
     model.mask = numbers().to(wrapping)
     assert to_device(model, CPU).mask.device == CPU
-
-
-def test_rounding_is_noticed(wrapping):
-    model = nn.Module()
-    model.positions = torch.tensor([1001.0]).to(wrapping)
-    with warns_once("positions"):
-        to_device(model, wrapping, dtype=torch.bfloat16)
 
 
 def test_what_a_factory_has_put_there_is_placed(wrapping):

@@ -509,3 +509,32 @@ def test_place_keeps_a_dtype(device_or_meta):
     layer = placed(lambda: nn.Linear(1, 1))()
     assert layer.weight.dtype == torch.bfloat16
     assert (layer.bias.device, layer.bias.dtype) == (device_or_meta, torch.float32)
+
+
+@pytest.mark.parametrize("given", ["cpu", "meta", "there"])
+def test_dtype_casts_though_the_constructor_is_given_a_device(given, device):
+    @place(dtype=torch.half)
+    class Part(nn.Linear):
+        pass
+
+    @place(dtype=torch.bfloat16, keep_dtype="kept")
+    def make(device):
+        plain, kept = nn.Linear(1, 1, device=device), nn.Linear(1, 1, device=device)
+        return nn.ModuleDict({"part": Part(1, 1, device=device), "plain": plain, "kept": kept})
+
+    there = device if given == "there" else torch.device(given)
+    model = make(there)
+    dtypes = [layer.weight.dtype for layer in model.values()]
+    assert (dtypes, device_of(model)) == ([torch.half, torch.bfloat16, torch.float32], there)
+
+
+def test_a_view_of_a_parts_weight_follows_that_part(sim):
+    @place(0)
+    class Whole(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.part = place(1, dtype=torch.half)(lambda: nn.Linear(2, 2))()
+            self.row = self.part.weight.detach()[1]
+
+    model = Whole()
+    assert model.row.data_ptr() == model.part.weight[1].data_ptr()

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from placement._move.goal import Goal
+from placement._move.overrides.named import NamedTensors
 from placement._move.parameters import Successors
 from placement._move.plan import Plan
 from placement._move.rollback.undo import Undo
 from placement._move.rules import casts, refusals
 from placement._move.transfer.copier import Copier
 from placement._walk.graph import Graph, descendants
-from placement._walk.identity import IdentityDict, IdentitySet, Things
+from placement._walk.identity import NOTHING, IdentityDict, IdentitySet, Things
 from placement._walk.leaf import Leaf, Role
 from placement._walk.paths import Paths
 
@@ -30,7 +31,7 @@ class Converter:
         # Those objects' weights are cast on their way, as a model may not fit on the device uncast.
         weights = {key: leaf for key, leaf in behind.leaves.items() if leaf.is_registered}
         self._leaves = behind.gradients() | weights | plan.graph.gradients() | plan.graph.leaves
-        self._is_late = bool(plan.request.late)
+        self._passed_by = plan.uncast | casts.passed_by(behind) if self.goal.dtype else NOTHING
         self._under_own_apply = IdentitySet(descendants(plan.methods.with_apply))
         self.successors = Successors(paths)
 
@@ -39,10 +40,11 @@ class Converter:
         self.handed_out: IdentityDict[Tensor, tuple[Tensor, int]] = IdentityDict()  # and versions
         self.sent: Things = IdentitySet()  # to the target
         self.told_to_stay: Things = IdentitySet()  # sent to where they are, which is not the target
-        self.uncast: Things = IdentitySet()  # plain attributes, moved with no word on their dtype
-        if behind.modules and self.goal.dtype:
-            names = plan.request.options.skip_keys | plan.request.options.keep_dtype
+        names = plan.request.options.keep_dtype
+        names |= plan.request.options.skip_keys if self.goal.dtype else frozenset()
+        if behind.roots and names:
             self.keeps_dtype = casts.never_cast(behind, names, plan.keeps_dtype)
+        self.named = NamedTensors(self.keeps_dtype if names else NOTHING, self.goal)
 
     def stays(self, tensor: Tensor) -> bool:
         return tensor in self._staying
@@ -50,19 +52,24 @@ class Converter:
     def keep_back(self, tensors: Iterable[Tensor]) -> None:
         self._staying.update(tensors)
 
+    def spare(self, things: Things) -> None:
+        """Cast none of the tensors among these from now on."""
+        self.keeps_dtype.update(thing for thing in things if issubclass(type(thing), Tensor))
+
     def goal_for(self, tensor: Tensor) -> Goal:
         return self.goal.sparing(tensor, self.keeps_dtype)
 
-    def convert(self, tensor: Tensor) -> Tensor:
+    def convert(self, tensor: Tensor, *, may_cast: bool = True) -> Tensor:
         """The tensor as we would move and cast it."""
-        goal, leaf = self.goal_for(tensor), self._leaves.get(id(tensor))
+        goal = self.goal_for(tensor) if may_cast else self.goal.uncast()
+        leaf = self._leaves.get(id(tensor))
         if self.stays(tensor) or not goal.changes(tensor):
             return tensor
         if leaf and leaf.is_registered and goal.moves(tensor):
             refusals.refuse_if_on_meta(tensor, self._paths)
         is_gradient = leaf and leaf.name == "grad" and isinstance(leaf.holder, Tensor)
         if leaf and leaf.role is Role.TRAINED and not is_gradient:
-            return self._moved_in_place(tensor)
+            return self._moved_in_place(tensor, goal)
         # A parameter takes its copy as its data, which it must share with nothing else.
         is_private = is_gradient or (leaf and leaf.is_registered and isinstance(tensor, Parameter))
         copy = self.copier.new_data(tensor, goal) if is_private else self._shared_copy(tensor, goal)
@@ -83,10 +90,10 @@ class Converter:
             if _version(copy) != version:
                 self.copier.forget(source)
 
-    def _moved_in_place(self, tensor: Tensor) -> Tensor:
+    def _moved_in_place(self, tensor: Tensor, goal: Goal) -> Tensor:
         self._undo.save_tensors([tensor])
         with torch.no_grad():
-            goal, grad = self.goal_for(tensor), tensor.grad
+            grad = tensor.grad
             data = self.copier.new_data(tensor, goal)
             grad = None if grad is None else self.copier.new_data(grad, goal)
         return self.successors.move_in_place(tensor, data, grad)
@@ -94,24 +101,15 @@ class Converter:
     def send_to_target(self, tensor: Tensor, is_cast: bool, knows_dtype: bool) -> Tensor:
         """A method that `knows_dtype` was given ours, and so decides for itself what `is_cast`."""
         leaf, goal = self._leaves.get(id(tensor)), self.goal_for(tensor)
-        if tensor in self.keeps_dtype or (leaf and (is_cast or not goal.casts(tensor))):
-            return self.convert(tensor)
-        if leaf and self._is_cast_on_the_way(leaf, knows_dtype):
-            return self.convert(tensor)
-        copy = tensor.to(goal.device, (goal if is_cast else goal.uncast()).dtype_for(tensor))
-        if leaf and leaf.role is Role.ATTRIBUTE:
-            self.uncast.add(copy)
-        return copy
+        if leaf is None and tensor not in self.keeps_dtype:
+            return tensor.to(goal.device, (goal if is_cast else goal.uncast()).dtype_for(tensor))
+        is_cast = is_cast or bool(leaf and not knows_dtype and self._is_cast_on_the_way(leaf))
+        return self.convert(tensor, may_cast=is_cast)
 
-    def _is_cast_on_the_way(self, leaf: Leaf, knows_dtype: bool) -> bool:
-        """For a tensor that is sent with no dtype. Casting it at once spares memory."""
-        if leaf.role is Role.TRAINED:
-            return True
-        if knows_dtype or self._is_late:  # it has had its chance to be cast
-            return False
-        # These wait: an attribute until we can warn of rounding, a buffer for its own `_apply`.
+    def _is_cast_on_the_way(self, leaf: Leaf) -> bool:
+        """Return True if the cast that is to follow can be made at once, which spares memory."""
         may_be_protected = leaf.role is Role.BUFFER and leaf.holder in self._under_own_apply
-        return leaf.role is not Role.ATTRIBUTE and not may_be_protected
+        return leaf.tensor not in self._passed_by and not may_be_protected
 
     def is_weight(self, tensor: Tensor) -> bool:
         """A parameter, buffer or gradient: what `Module.to` copies with no reads in between."""

@@ -27,24 +27,14 @@ class Destinations:
             if each not in done or each not in self._before:
                 break
             if (first := self._first_device(each)) is not None:  # otherwise it follows its owner
-                goal = self._converter.goal.on(self._device_of(each, first))
-                return goal if self._is_cast(each) else goal.uncast()
-        return self._converter.goal
+                return self._converter.goal.on(self._device_of(each, first)).uncast()
+        return self._converter.goal.uncast()
 
     def _device_of(self, module: Module, first: torch.device) -> torch.device | None:
         target = self._converter.goal.device
         if target is None or any(weight.device == target for weight in self._weights(module)):
             return target
         return None if first == self._before[module] else first
-
-    def _is_cast(self, module: Module) -> bool:
-        dtype, has_floats = self._converter.goal.dtype, False
-        for weight in self._weights(module) if dtype else ():
-            if weight.is_floating_point() and weight not in self._converter.keeps_dtype:
-                if weight.dtype is dtype:
-                    return True
-                has_floats = True
-        return not has_floats
 
     def _first_device(self, module: Module) -> torch.device | None:
         return next((weight.device for weight in self._weights(module)), None)

@@ -26,7 +26,7 @@ class InterceptTo(KeepParameters):
     """For one call of a method, which `knows_dtype` if it is given ours."""
 
     def __init__(self, converter: Converter, lineage: Lineage, *, knows_dtype: bool) -> None:
-        super().__init__(lineage)
+        super().__init__(lineage, converter.named)
         self._converter, self._knows_dtype = converter, knows_dtype
         self._is_converting = False
 

@@ -17,8 +17,9 @@ from torch.nn import Module, Parameter
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from placement._core.torch_facts import is_on_meta
+from placement._core.torch_facts import have_equal_values, is_on_meta
 from placement._move.goal import Goal
+from placement._move.overrides.named import NamedTensors
 from placement._move.parameters import Successors, give_data, renew_rnn_weights
 from placement._move.transfer.copier import Copier
 from placement._move.views import View, view_of
@@ -35,12 +36,14 @@ _COPIES = frozenset({"clone", "tensor"})
 class Lineage:
     """Made before the methods run."""
 
-    def __init__(self, modules: Iterable[Module], copier: Copier) -> None:
-        self._copier = copier
+    def __init__(self, modules: Iterable[Module], copier: Copier, *, is_late: bool) -> None:
+        """Methods are late if torch would never have called them."""
+        self._copier, self._is_late = copier, is_late
         self._before = IdentityDict((module, _parameters(module)) for module in modules)
         self.parameters = IdentitySet(p for table in self._before.values() for p in table.values())
         self._origins: dict[View, View] = {}
         self._copies: set[View | None] = set()  # asked for as such, perhaps to untie a weight
+        self._staying_tied: Things = IdentitySet()  # to modules that a late method does not own
 
     def saw_conversion(self, source: Tensor, result: Tensor, *, is_a_copy: bool) -> None:
         if result is not source and (view := view_of(result)) and (origin := self._origin(source)):
@@ -76,6 +79,7 @@ class Lineage:
         """
         now = IdentityDict((module, _parameters(module)) for module in self._before)
         held = IdentitySet(p for module in own & now for p in now[module].values())
+        held -= self._staying_tied
         replacements: Replacements = IdentityDict()
         for module, before in self._before.items():
             for name, new in now[module].items():
@@ -86,7 +90,7 @@ class Lineage:
                     if new.grad is None and old.grad is not None and _are_alike(old.grad, new):
                         new.grad = old.grad  # it moved before a child's `to` wrapped it anew
                     replacements[old] = replacements[new] = successors.merge(old, new)
-                elif self._is_the_same_weight(new, replacements[old]):
+                elif old in self._staying_tied or self._is_the_same_weight(new, replacements[old]):
                     replacements[new] = replacements[old]
         for module, table in now.items() if replacements else ():
             for name in table:
@@ -111,15 +115,34 @@ class Lineage:
         )
         return IdentitySet(renewed) - (p for table in now.values() for p in table.values())
 
+    def untied_in(self, part: Module) -> Tensor | None:
+        """Return a weight that `part` shares with the rest and has replaced by a different one.
+
+        Those that it has only wrapped anew will be tied again.
+        """
+        inside = IdentitySet(part.modules())
+        replaced: list[tuple[Tensor, Any]] = [
+            (old, new)
+            for module in inside & self._before
+            for name, old in self._before[module].items()
+            if (new := module._parameters.get(name)) is not old
+        ]
+        outside = (table for module, table in self._before.items() if module not in inside)
+        shared = IdentitySet(p for table in outside for p in table.values()) if replaced else ()
+        for old, new in replaced:
+            if old in shared:
+                if new is None or not self._stands_for(new, old):
+                    return old
+                self._staying_tied.add(old)
+        return None
+
     def _stands_for(self, new: Tensor, old: Tensor) -> bool:
-        if new in self.parameters or new.requires_grad != old.requires_grad:
+        if new in self.parameters or type(new) not in (Parameter, type(old)):
             return False
-        is_same_kind = type(new) in (Parameter, type(old))
-        return (
-            is_same_kind
-            and (origin := self._origin(new)) is not None
-            and origin == self._origin(old)
-        )
+        is_converted = (origin := self._origin(new)) is not None and origin == self._origin(old)
+        if self._is_late:  # `Module.to` would have kept the old one, however this one was made
+            return is_converted or have_equal_values(old, new)
+        return is_converted and new.requires_grad == old.requires_grad
 
 
 def _parameters(module: Module) -> dict[str, Any]:
@@ -131,10 +154,10 @@ def _are_alike(first: Tensor, second: Tensor) -> bool:
 
 
 class KeepParameters(TorchFunctionMode):
-    """Tells a `Lineage` what an own method does, and changes none of its copies."""
+    """Tells a `Lineage` what an own method does, and changes no copy but that of a named tensor."""
 
-    def __init__(self, lineage: Lineage) -> None:
-        self._lineage = lineage
+    def __init__(self, lineage: Lineage, named: NamedTensors) -> None:
+        self._lineage, self._named = lineage, named
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -145,6 +168,7 @@ class KeepParameters(TorchFunctionMode):
         is_method = isinstance(result, Tensor) and args and isinstance(args[0], Tensor)
         if is_method and (name in _CONVERSIONS or name in _COPIES or name == result.device.type):
             is_a_copy = name in _COPIES or bool(kwargs.get("copy"))
+            result = self._named.without_a_cast(args[0], result)
             self._lineage.saw_conversion(args[0], result, is_a_copy=is_a_copy)
         return result
 

@@ -7,7 +7,7 @@ from functools import partial
 from torch.nn import Module
 
 from placement._core.render import printable
-from placement._errors import warn_once
+from placement._errors import PlacementError, warn_once
 from placement._move.goal import Goal
 from placement._move.overrides import calls
 from placement._move.overrides.converter import Converter
@@ -57,13 +57,14 @@ class ModulesWithMethods:
         for module in self._plan.graph.modules:
             if module in self.done and module not in self._with_their_owner:
                 groups.setdefault(self._destinations.of(module, self.done), []).append(module)
-        groups.pop(self._converter.goal, None)
+        groups.pop(self._converter.goal.uncast(), None)
         return groups
 
     def _run_unregistered(self, modules: list[Module]) -> None:
         """They are plain attributes, so they stay with an owner that is kept back."""
         graph, methods, converter = self._plan.graph, self._plan.methods, self._converter
         converter.keep_back(converter.told_to_stay)
+        converter.spare(self._plan.uncast)  # torch would not have come to them
         weights = (t for module in modules for _, t in registered_in(module))
         to_move = (
             t for t in weights if not converter.stays(t) and converter.goal_for(t).differs(t)
@@ -88,7 +89,7 @@ class ModulesWithMethods:
         if owner not in self.done:
             return False
         assert owner is not None
-        is_elsewhere = self._destinations.of(owner, self.done) != self._converter.goal
+        is_elsewhere = self._destinations.of(owner, self.done) != self._converter.goal.uncast()
         return is_elsewhere or owner in self._with_their_owner
 
     def _call_apply(self, module: Module) -> None:
@@ -98,6 +99,7 @@ class ModulesWithMethods:
 
     def _call_to(self, module: Module) -> None:
         own_to, goal = own_to_of(module), self._converter.goal
+        goal = goal.sparing(module, self._plan.uncast)
         takes_dtype = bool(own_to and own_to.takes_dtype)
         mode = InterceptTo(self._converter, self._lineage, knows_dtype=takes_dtype)
         given = goal if takes_dtype else goal.uncast()
@@ -119,6 +121,9 @@ class ModulesWithMethods:
         undo.save_exposed(exposed)
         try:
             self._call_to(module)
+            if self._plan.request.late and (tied := self._lineage.untied_in(module)) is not None:
+                self.done -= module.modules()
+                raise PlacementError(f"it would untie {self._plan.paths.of(tied)}")
         except Exception as error:
             calls.excuse(error, module, self._plan.paths)
         else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -18,19 +17,17 @@ from placement._move.rules.hooks import hooks_in, named_by
 from placement._walk.contents import Contents
 from placement._walk.graph import Graph
 from placement._walk.identity import NOTHING, IdentityDict, IdentitySet, Replacements, Things
-from placement._walk.leaf import Role
 from placement._walk.paths import Paths
-from placement._walk.type_info import OBJECT, RECORD, TYPES
+from placement._walk.type_info import RECORD, TYPES
 from placement._walk.walk import Ownership, walk
 
 
 class ResultsToCast(NamedTuple):
-    """What some objects' `to` returned, which `dtype=` has yet to apply to."""
+    """What some objects' `to` returned, which has no way to take a dtype."""
 
     results: Replacements
     built: Ownership | None
-    leave: Things = NOTHING
-    warn_if_rounded: Things = NOTHING
+    leave: Things = NOTHING  # a pipeline's own parts, which are to it what plain attributes are
 
 
 class ObjectsWithTo:
@@ -63,58 +60,51 @@ class ObjectsWithTo:
 
     def _call_to(self, copy: Any, original: Any) -> Any:
         converter, mode = self._converter, None
+        goal = converter.goal.sparing(original, converter.keeps_dtype)
         if original in self._owners:
-            mode = InterceptTo(converter, self._lineage, knows_dtype=False)
+            mode = InterceptTo(converter, self._lineage, knows_dtype=_takes_dtype(original))
         else:
             converter.copier.wait()  # nothing will intercept its reads
         # It may move a module that it does not hold, but that was passed beside it.
-        watching = mode or (KeepParameters(self._lineage) if self._lineage.parameters else None)
-        goal = converter.goal if self._gets_dtype(original) else converter.goal.uncast()
+        is_watched = self._lineage.parameters or converter.named
+        watching = mode or (KeepParameters(self._lineage, converter.named) if is_watched else None)
+        if goal.device is None:  # a cast, in which it is to stay where it is
+            tensors = walk(original).tensors()
+            goal = goal.on(tensors[0].device if tensors else converter.copier.target.torch_device)
         non_blocking = (
             converter.copier.non_blocking and goal.device == converter.copier.target.torch_device
         )
+        goal = goal if _takes_dtype(original) else goal.uncast()
         result = calls.call_to(copy, original, goal, non_blocking, watching)
         return copy if result is None else result
 
-    def _gets_dtype(self, original: object) -> bool:
-        """An owner of modules may know better than we which of its parts bear a cast."""
-        own_to = TYPES[type(original)].own_to
-        return bool(
-            self._is_cast(original) and original in self._owners and own_to and own_to.takes_dtype
-        )
-
-    def _is_cast(self, original: object) -> bool:
-        return bool(self._converter.goal.dtype) and original not in self._converter.keeps_dtype
-
     def to_cast(self, results: Replacements) -> list[ResultsToCast]:
-        groups: dict[tuple[bool, bool], Replacements] = {}
-        for original in filter(self._is_cast, results):
-            kind = original in self._owners, self._gets_dtype(original)
-            groups.setdefault(kind, IdentityDict())[original] = results[original]
+        """Return the results that a cast is to follow. A `to` that takes a dtype decides alone."""
+        owners: Replacements = IdentityDict()
+        data: Replacements = IdentityDict()
+        for original, result in results.items() if self._converter.goal.dtype else ():
+            if not (_takes_dtype(original) or original in self._converter.keeps_dtype):
+                (owners if original in self._owners else data)[original] = result
         built = Ownership(self._not_copied)
-        return [
-            ResultsToCast(group, built, *self._left_alone([*group.values()], got_dtype))
-            if are_owners
-            else ResultsToCast(group, built if self._not_copied else None)
-            for (are_owners, got_dtype), group in groups.items()
-        ]
+        groups = [ResultsToCast(data, built if self._not_copied else None)] if data else []
+        return groups + ([ResultsToCast(owners, built, _own_parts(owners))] if owners else [])
 
-    def _left_alone(self, results: Sequence[Any], got_dtype: bool) -> tuple[Things, Things]:
-        """The helper objects, and all the data, that `to` had no use for."""
-        after, roots, sent = walk(*results), IdentitySet(results), self._converter.sent
-        tensors = () if got_dtype else after.tensors()
-        moved = IdentitySet(t for t in tensors if t not in self._behind or t in sent)
-        models = [*after.modules, *after.optimizers, *after.referenced]
-        in_use = after.above(moved, lambda holder: holder not in roots) | roots
-        in_use |= after.above(models, lambda holder: TYPES[type(holder)].kind == RECORD)
-        helpers = IdentitySet(
-            thing
-            for thing in after.objects.values()
-            if thing not in in_use
-            if (info := TYPES[type(thing)]).kind in (RECORD, OBJECT) and not info.container
-        )
-        data = IdentitySet(leaf.tensor for leaf in after.leaves.values() if leaf.role is Role.DATA)
-        return helpers, data - moved
+
+def _takes_dtype(thing: object) -> bool:
+    own_to = TYPES[type(thing)].own_to
+    return bool(own_to and own_to.takes_dtype)
+
+
+def _own_parts(owners: Replacements) -> Things:
+    """Return all that these hold but their modules and optimizers, and what holds those."""
+    graph = walk(*owners.values())
+    models = [*graph.modules, *graph.optimizers, *graph.referenced]
+    around = graph.above(models, lambda holder: TYPES[type(holder)].kind == RECORD)
+    return graph.everything() - [*graph.roots, *around, *graph.below(models), *_weights(graph)]
+
+
+def _weights(graph: Graph) -> list[Any]:
+    return [leaf.tensor for leaf in graph.leaves.values() if leaf.is_registered]
 
 
 def _is_tied_down(thing: object) -> bool:

@@ -29,7 +29,6 @@ class Outcome(NamedTuple):
     elsewhere: dict[Goal, list[Module]] = {}  # those of them whose weights did not go to the goal
     told_to_stay: Things = NOTHING  # tensors
     keeps_dtype: Things = NOTHING  # the plan's, their copies, and what was given another dtype
-    uncast: Things = NOTHING  # plain attributes that were moved with no word on their dtype
     modules_to_cast: list[Module] = []  # their `to` has no way to take a dtype
     results_to_cast: list[ResultsToCast] = []
 
@@ -54,7 +53,7 @@ def _run(
     graph, undo = plan.graph, transaction.undo
     converter = Converter(plan, behind, paths, copier, undo)
     all_modules = descendants([*graph.modules, *behind.modules])
-    lineage = Lineage(all_modules, copier)
+    lineage = Lineage(all_modules, copier, is_late=bool(plan.request.late))
     objects = ObjectsWithTo(behind, converter, lineage)
     results = objects.run(undo, paths, may_fail=bool(plan.request.late))
     if not all_modules:
@@ -77,7 +76,6 @@ def _run(
         modules.elsewhere(),
         converter.told_to_stay - (tensor for m in plain for _, tensor in registered_in(m)),
         converter.keeps_dtype,
-        converter.uncast,
         modules.left_to_cast,
         objects.to_cast(results),
     )

@@ -33,11 +33,30 @@ def never_cast(graph: Graph, names: Collection[Any], known: Things) -> Things:
     kept = IdentitySet([*known, *graph.below(named, lambda part: part not in around)])
     for module in graph.modules if names or named else ():
         kept.update(t for name, t in registered_in(module) if name in names or module in kept)
-    for leaf in (graph.leaves | graph.gradients()).values():
-        follows_a_kept_tensor = leaf.holder in kept and isinstance(leaf.holder, Tensor)
-        if leaf.role in (Role.COUNTER, Role.HOST_COUNTER) or follows_a_kept_tensor:
-            kept.add(leaf.tensor)
-    return kept
+    counters = (Role.COUNTER, Role.HOST_COUNTER)
+    kept.update(leaf.tensor for leaf in graph.leaves.values() if leaf.role in counters)
+    return kept | _following(graph, kept)
+
+
+def passed_by(graph: Graph) -> Things:
+    """Return what modules hold in plain attributes, to which `Module.to` never comes.
+
+    Authors put a table there so that it stays float32. Only a module's own method may cast it.
+    """
+    reached = graph.reached_by_torch()
+    if not reached or len(graph.objects) == len(reached):
+        return NOTHING
+    held = graph.below(graph.modules) - reached
+    held.update(t for module in graph.modules for _, t in registered_in(module))
+    weights = IdentitySet(t for module in reached for _, t in registered_in(module))
+    held -= weights
+    return (held | _following(graph, held)) - _following(graph, weights)
+
+
+def _following(graph: Graph, tensors: Things) -> list[Tensor]:
+    """Return the gradients and the optimizer state of these tensors."""
+    leaves = (graph.leaves | graph.gradients()).values()
+    return [x.tensor for x in leaves if isinstance(x.holder, Tensor) and x.holder in tensors]
 
 
 def _has_a_cycle(graph: Graph, things: Things) -> bool:

@@ -32,7 +32,7 @@ def arrays_to_convert(graph: Graph, request: Request) -> list[Any]:
     return [a for a in arrays if a in roots or (in_containers and holds_numbers(a))]
 
 
-def new_notes(graph: Graph, request: Request, keeps_dtype: Things) -> list[Note]:
+def new_notes(graph: Graph, request: Request, uncast: Things) -> list[Note]:
     """Where we pass over another library's `.to`, we update what it would have.
 
     And an object that moves whole gets its new `device`.
@@ -40,7 +40,7 @@ def new_notes(graph: Graph, request: Request, keeps_dtype: Things) -> list[Note]
     notes, goal = [], request.goal
     for holder, name, old in graph.notes:
         is_dtype = isinstance(old, torch.dtype)
-        if is_dtype and not (old.is_floating_point and holder not in keeps_dtype):
+        if is_dtype and not (old.is_floating_point and holder not in uncast):
             continue
         new = goal.dtype if is_dtype else goal.device
         if new is None or new == old or not request.may_change(holder):

@@ -25,7 +25,7 @@ class OwnMethods(NamedTuple):
         return bool(self.objects or self.with_to or self.with_apply)
 
 
-def own_methods(graph: Graph, request: Request, keeps_dtype: Things) -> OwnMethods:
+def own_methods(graph: Graph, request: Request, uncast: Things) -> OwnMethods:
     if not (graph.modules or graph.with_own_to):
         return OwnMethods()
     if request.only is not None:  # all but the late ones have had their turn
@@ -38,9 +38,9 @@ def own_methods(graph: Graph, request: Request, keeps_dtype: Things) -> OwnMetho
         thing for thing in graph.with_own_to if not (is_module(thing) or thing in request.left)
     ]
     passed = [thing for thing in objects if graph.owner_of(thing) is None]
-    in_modules = IdentitySet(objects) - passed
+    in_modules = IdentitySet(objects) - passed if request.goal.device else NOTHING
     candidates = _with_own_methods(graph.modules)
-    if not candidates or not (request.goal.device or _casts_a_weight(graph, request, keeps_dtype)):
+    if not candidates or not (request.goal.device or _casts_a_weight(graph, request, uncast)):
         return OwnMethods(passed, late=[*in_modules])
 
     with_apply = IdentitySet(filter(_has_own_apply, candidates))
@@ -65,6 +65,6 @@ def _has_own_apply(module: Module) -> bool:
     return type(module)._apply is not Module._apply or "_apply" in vars(module)
 
 
-def _casts_a_weight(graph: Graph, request: Request, keeps_dtype: Things) -> bool:
+def _casts_a_weight(graph: Graph, request: Request, uncast: Things) -> bool:
     weights = (leaf.tensor for leaf in graph.leaves.values() if leaf.is_registered)
-    return any(request.goal.casts(weight) and weight not in keeps_dtype for weight in weights)
+    return any(request.goal.casts(weight) and weight not in uncast for weight in weights)

@@ -31,11 +31,9 @@ class Step(NamedTuple):
 
 
 class TensorRules:
-    def __init__(
-        self, graph: Graph, request: Request, methods: OwnMethods, keeps_dtype: Things
-    ) -> None:
+    def __init__(self, graph: Graph, request: Request, methods: OwnMethods, uncast: Things) -> None:
         self._graph, self._request = graph, request
-        self._methods, self._keeps_dtype = methods, keeps_dtype
+        self._methods, self._uncast = methods, uncast
         changes = request.goal.changes
         self._changing = [leaf for leaf in graph.leaves.values() if changes(leaf.tensor)]
         has_work = graph.modules and (self._changing or methods.has_calls)
@@ -49,7 +47,7 @@ class TensorRules:
             return None
         if leaf.role is Role.OPTIMIZED:  # its model was not passed
             return None
-        if tensor in request.replacements:
+        if tensor in request.replacements or tensor in request.views:
             return None
         # A skipped buffer may also be a plain attribute, and that holder can get a copy.
         if tensor in self.staying and (keeps_identity or is_registered or is_on_meta(tensor)):
@@ -65,7 +63,7 @@ class TensorRules:
         return Mover.IN_PLACE if keeps_identity else Mover.COPY
 
     def goal_of(self, leaf: Leaf) -> Goal:
-        return self._request.goal.sparing(leaf.tensor, self._keeps_dtype)
+        return self._request.goal.sparing(leaf.tensor, self._uncast)
 
     def steps(self) -> IdentityDict[Tensor, Step]:
         graph, request = self._graph, self._request
@@ -97,9 +95,7 @@ class TensorRules:
         """An optimizer's state stays with a parameter that does not get to the goal."""
         goal = self._request.goal
         parameter = self._request.replacements.get(state.holder, state.holder)
-        if parameter in steps or not goal.sparing(state.holder, self._keeps_dtype).differs(
-            parameter
-        ):
+        if parameter in steps or not goal.sparing(state.holder, self._uncast).differs(parameter):
             return None
         beside = self.goal_of(state).on(parameter.device)
         return beside if parameter.dtype is goal.dtype else beside.uncast()

@@ -9,7 +9,6 @@ from placement._move.plan import Plan
 from placement._move.rollback.failure import blame, name_culprit
 from placement._move.rules.tensors import Mover
 from placement._move.transfer.copier import Copier
-from placement._move.transfer.rounding import warn_if_rounded
 from placement._walk.identity import IdentityDict, Replacements
 
 
@@ -18,7 +17,6 @@ def make_copies(plan: Plan, copier: Copier) -> Replacements:
     if not (plan.steps or plan.arrays):
         return IdentityDict()
     try:
-        warn_if_rounded(plan)
         return _copies(plan, copier)
     except BaseException as error:
         name_culprit(error, plan.paths, copier.target)

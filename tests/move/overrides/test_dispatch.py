@@ -86,8 +86,8 @@ class ToldByKeywords(Told):
 
 
 class NotTold(Told):
-    def to(self, device, **kwargs):
-        return self.note(device, **kwargs)
+    def to(self, device):
+        return self.note(device)
 
 
 @pytest.mark.parametrize("kind", [ToldByName, ToldByArgs, ToldByKeywords])

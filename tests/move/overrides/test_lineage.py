@@ -326,3 +326,45 @@ def test_a_childs_to_that_wraps_its_weights_anew_keeps_their_gradients(device):
     model.head.weight.grad = numbers(2, 1)
     to_device(nn.Sequential(model), device)
     assert values(model.head.weight.grad) == [1, 2]
+
+
+REWRAPS = {
+    "by column": lambda weight: weight.data.t().contiguous().t(),
+    "cloned": lambda weight: weight.data.clone(),
+    "filled": lambda weight: torch.empty_like(weight).copy_(weight.data),
+}
+
+
+def rewrapping(kind, rewrap):
+    class Rewrapping(kind):
+        def to(self, device):
+            self.weight = nn.Parameter(rewrap(self.weight).to(device))
+
+    return Rewrapping(4, 4)
+
+
+@pytest.mark.parametrize("rewrap", REWRAPS)
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("first", ["plain", "calling to", "rewrapping"])
+def test_a_child_that_wraps_a_tied_weight_anew_leaves_it_tied(first, is_frozen, rewrap, device):
+    class Calling(nn.Embedding):
+        def to(self, device):
+            return super().to(device)
+
+    embedding = {"plain": nn.Embedding, "calling to": Calling}.get(first)
+    embedding = embedding(4, 4) if embedding else rewrapping(nn.Embedding, REWRAPS[rewrap])
+    model = nn.Sequential(embedding, rewrapping(nn.Linear, REWRAPS[rewrap]))
+    weight = model[1].weight = embedding.weight.requires_grad_(not is_frozen)
+    before = values(weight)
+    to_device(model, device)
+    assert model[0].weight is model[1].weight is weight
+    assert (values(weight), weight.device, weight.requires_grad) == (before, device, not is_frozen)
+
+
+def test_a_child_that_would_untie_a_weight_of_its_neighbours_is_undone(device):
+    model = nn.Sequential(nn.Embedding(4, 4), rewrapping(nn.Linear, lambda weight: weight * 2))
+    model[1].weight = model[0].weight
+    with warns_once(r"model\.1\.to.*would untie model\.0\.weight"):
+        to_device(model, device)
+    assert model[1].weight is model[0].weight
+    assert device_of(model) == device

@@ -105,7 +105,7 @@ def test_a_to_that_is_told_the_dtype_may_keep_float32(device_or_meta):
 
 
 @pytest.mark.parametrize("told", [False, True])
-def test_an_attribute_that_to_moves_is_still_cast(told, device_or_meta):
+def test_an_attribute_that_to_only_moves_is_not_cast(told, device_or_meta):
     class Masked(nn.Linear):
         def to(self, device, *rest):
             self.mask = self.mask.to(device)
@@ -118,7 +118,7 @@ def test_an_attribute_that_to_moves_is_still_cast(told, device_or_meta):
     layer = (Told if told else Masked)(1, 1)
     layer.mask = numbers()
     to_device(layer, device_or_meta, dtype=torch.bfloat16)
-    assert (layer.mask.device, layer.mask.dtype) == (device_or_meta, torch.bfloat16)
+    assert (layer.mask.device, layer.mask.dtype) == (device_or_meta, torch.float32)
 
 
 @dataclasses.dataclass
@@ -255,8 +255,8 @@ class Watching(nn.Linear):
 
 
 class Strict(nn.Linear):
-    def to(self, device, dtype):
-        return super().to(device, dtype)
+    def to(self, device, precision):
+        return super().to(device, precision)
 
 
 class GivingUp(nn.Linear):
@@ -461,13 +461,17 @@ def test_gradients_behind_a_to_that_takes_no_dtype_are_cast(device_or_meta):
     assert model.weight.grad.dtype == torch.bfloat16
 
 
-def test_rounding_a_tensor_that_a_pipeline_leaves_warns(device_or_meta):
-    with warns_once(r"batch\.sigmas.*keep_dtype"):
-        to_device(careful(sigmas=torch.tensor([0.9999])), device_or_meta, dtype=torch.bfloat16)
+def test_a_pipelines_own_tensors_keep_their_dtype(device_or_meta):
+    moved = to_device(careful(sigmas=numbers()), device_or_meta, dtype=torch.bfloat16)
+    assert moved.sigmas.dtype == torch.float32
 
 
 def test_an_object_that_notes_its_dtype_has_the_note_updated(device_or_meta):
-    moved = to_device(Rows(rows=numbers(), dtype=torch.float32), device_or_meta, dtype=torch.half)
+    class Untold(Rows):
+        def to(self, device):
+            return super().to(device)
+
+    moved = to_device(Untold(rows=numbers(), dtype=torch.float32), device_or_meta, dtype=torch.half)
     assert moved.dtype == moved.rows.dtype == torch.half
 
 
@@ -530,8 +534,8 @@ def test_trained_tensors_that_a_to_sends_keep_their_identity(dtype, device_or_me
     to_device(model, device_or_meta, dtype=dtype)
     assert model.gain is gain
     assert model.shift is shift
-    kinds = {(t.device, t.dtype) for t in (gain, gain.grad, shift)}
-    assert kinds == {(device_or_meta, dtype or torch.float32)}
+    assert {(t.device, t.dtype) for t in (gain, gain.grad)} == {(device_or_meta, torch.float32)}
+    assert (shift.device, shift.dtype) == (device_or_meta, dtype or torch.float32)
 
 
 def test_a_trained_tensor_that_torch_must_replace_is_replaced_everywhere():
@@ -691,7 +695,7 @@ def test_state_follows_a_module_that_a_records_to_moves(dtype, device_or_meta):
     model.record = Holding(nn.Linear(1, 1, bias=False))
     optimizer = torch.optim.Adagrad(model.record.part.parameters())
     to_device((model, optimizer), device_or_meta, dtype=dtype)
-    assert kinds_of_state(optimizer) == [(device_or_meta, dtype or torch.float32)]
+    assert kinds_of_state(optimizer) == [(device_or_meta, torch.float32)]
 
 
 def test_state_is_cast_with_a_part_that_is_kept_back(device_or_meta):

@@ -1,0 +1,137 @@
+"""Makes the aliases share memory again, once everything else has moved."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from placement._core.torch_facts import have_equal_values
+from placement._errors import warn_once
+from placement._move.aliases.find import Aliases, Member, places_in
+from placement._move.aliases.layout import NOTED, Layout, carried_over
+from placement._move.parameters import give_data
+from placement._move.request import Request
+from placement._move.rollback.transaction import Transaction
+from placement._move.views import has_true_strides, storage_of
+from placement._walk.identity import IdentityDict, IdentitySet, Replacements, Things
+from placement._walk.paths import Paths
+
+
+def restored(aliases: Aliases, request: Request, named: Things, work: Transaction) -> Replacements:
+    """Return what is to take the place of each attribute. `named` ones are never cast."""
+    now = {place: tensor for place, tensor, _ in places_in(aliases.modules, request)}
+    new: Replacements = IdentityDict()
+    for group in aliases.overlapping:
+        if all(member.place in now for member in group):
+            new |= _in_one_block(group, [now[member.place] for member in group], named, work)
+    for view, base in aliases.views:
+        if view.place not in now or base.place not in now:
+            continue
+        present, new_base = now[view.place], new.get(now[base.place], now[base.place])
+        if new_base.dtype != base.layout.dtype and (
+            view.tensor in named or (view.tensor is base.tensor and _is_a_table(base, aliases))
+        ):
+            new[present] = _copy_beside(view.tensor, new_base, request, work)
+        elif _share_memory(present, new_base):
+            continue
+        elif (made := _view_of(new_base, view, base)) is None:
+            if present is view.tensor:
+                _warn_of_a_copy(present, request)
+                new[present] = _copy_beside(present, new_base, request, work)
+        elif present is view.tensor or _is_a_mere_copy(present, made, view):
+            new[present] = made
+    return new
+
+
+def _is_a_table(buffer: Member, aliases: Aliases) -> bool:
+    """Return True for a buffer that no checkpoint holds.
+
+    A plain attribute that is such a buffer itself is how a rotary embedding keeps its float32
+    original, and `Module.to` does not cast it.
+    """
+    holders = (module for module in aliases.modules if id(module) == buffer.place[0])
+    names = getattr(next(holders, None), "_non_persistent_buffers_set", ())
+    return buffer.place[-1] in names
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    storage = storage_of(first)
+    return first is second or (storage is not None and storage == storage_of(second))
+
+
+def _view_of(new_base: Tensor, view: Member, base: Member) -> Tensor | None:
+    if view.tensor is base.tensor:
+        return new_base
+    if type(new_base) not in (Tensor, Parameter) or new_base.layout is not torch.strided:
+        return None
+    if (layout := carried_over(view.layout, base.layout, Layout.of(new_base))) is None:
+        return None
+    source = new_base if view.tensor.requires_grad else new_base.data
+    if layout.dtype != source.dtype:
+        if not has_true_strides(source):
+            return None
+        source = source.new_empty(0, dtype=layout.dtype).set_(source.untyped_storage())
+    with torch.set_grad_enabled(view.tensor.requires_grad):
+        source = source if has_true_strides(source) else source.view(-1)  # or XLA takes a slice
+        made = source.as_strided(layout.shape, layout.stride, layout.offset)
+        made = made.conj() if view.tensor.is_conj() else made
+    if not has_true_strides(made):
+        vars(made)[NOTED] = layout.stride, layout.offset  # for the next move
+    is_sure = has_true_strides(made) and has_true_strides(view.tensor)
+    return made if is_sure or have_equal_values(view.tensor, made) else None
+
+
+def _is_a_mere_copy(present: Tensor, made: Tensor, view: Member) -> bool:
+    """Return False if an own method has done more to the view than send it after its base."""
+    if present.device != made.device or present.dtype not in (view.layout.dtype, made.dtype):
+        return False
+    return have_equal_values(present, made)
+
+
+def _copy_beside(tensor: Tensor, base: Tensor, request: Request, work: Transaction) -> Tensor:
+    copier = work.copier(request.target, request.options.non_blocking)
+    return copier.shared_copy(tensor, request.goal.on(base.device).uncast())
+
+
+def _in_one_block(
+    group: list[Member], tensors: list[Tensor], named: Things, work: Transaction
+) -> Replacements:
+    """Lay the group out as it was, such as a flat attribute and the weights that are its parts."""
+    new: Replacements = IdentityDict()
+    start = group[0].layout.offset
+    length = max(member.layout.offset + member.layout.extent for member in group) - start
+    weights = IdentitySet(t for member, t in zip(group, tensors, strict=True) if member.is_weight)
+    # Attributes take on a cast only where they hold nothing but weights.
+    are_all_weights = sum(weight.numel() for weight in weights) >= length
+    may_be_cast = are_all_weights and not named & (member.tensor for member in group)
+    dtypes = {tensor.dtype for tensor in (weights if may_be_cast else tensors)}
+    if len(dtypes) > 1 or all(_share_memory(tensors[0], tensor) for tensor in tensors):
+        return new
+    if not all(
+        type(tensor) in (Tensor, Parameter)
+        and has_true_strides(tensor)
+        and (tensor.device, tensor.shape) == (tensors[0].device, member.layout.shape)
+        for member, tensor in zip(group, tensors, strict=True)
+    ):
+        return new
+    block = tensors[0].data.new_empty(length, dtype=dtypes.pop())
+    work.undo.save_tensors(weights)
+    for member, tensor in zip(group, tensors, strict=True):
+        shape, stride, offset, _ = member.layout
+        part = block.as_strided(shape, stride, offset - start).copy_(tensor.data)
+        if member.is_weight:
+            give_data(tensor, part)
+        else:
+            new[tensor] = part
+    return new
+
+
+def _warn_of_a_copy(view: Tensor, request: Request) -> None:
+    path = Paths(request.walk(), name_root=request.name_root).of(view)
+    warn_once(
+        ("view", path),
+        f"{path} was a view of a weight or of another attribute, whose dtype, layout or class has "
+        "changed so that it cannot be one. It is now a copy, and sees no later write. Take the "
+        "view again after the move, or in forward.",
+    )
