@@ -8,6 +8,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from placement._core.device import Device
+from placement._core.torch_facts import has_own_to
+from placement._errors import PlacementError
 from placement._move import rounds
 from placement._move.aliases.find import Aliases, find_aliases
 from placement._move.aliases.restore import restored
@@ -94,8 +96,15 @@ def move_in_phases(
             _note_touched(touched, moved, transaction.copier(target, options.non_blocking))
         return moved.roots[0]
 
+    if touched and touched.is_early and _runs_the_users_code(root):
+        raise PlacementError("A batch with a `to` of its own is moved only in its turn.")
     warn_if_a_source_of_batches(root)
     return transact(work)
+
+
+def _runs_the_users_code(root: Any) -> bool:
+    graph = walk(root, enters=lambda _: False)
+    return bool(graph.with_own_to) or any(map(has_own_to, graph.tensors()))
 
 
 def _note_touched(touched: TouchedTensors, moved: Moved, copier: Copier) -> None:

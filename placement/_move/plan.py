@@ -15,6 +15,7 @@ from placement._move.rules.tensors import Mover, Step, TensorRules
 from placement._walk.graph import Graph, Note
 from placement._walk.identity import NOTHING, IdentityDict, Things
 from placement._walk.paths import Paths
+from placement._walk.type_info import TYPES
 
 
 class Plan(NamedTuple):
@@ -50,7 +51,10 @@ def make_plan(graph: Graph, request: Request) -> Plan:
     if request.goal.dtype or request.options.keep_dtype:  # an own method may cast unasked
         keeps_dtype = casts.never_cast(graph, request.options.keep_dtype, request.keeps_dtype)
         keeps_dtype |= (tensor for group in tied if keeps_dtype & group for tensor in group)
-    uncast = keeps_dtype | casts.passed_by(graph) if request.goal.dtype else NOTHING
+    uncast = NOTHING
+    if request.goal.dtype:
+        built = (root for root in graph.roots if request.built and not TYPES[type(root)].container)
+        uncast = keeps_dtype | casts.passed_by(graph, request.whole | built)
     methods = own_methods(graph, request, uncast)
     rules = TensorRules(graph, request, methods, uncast)
     steps = rules.steps()

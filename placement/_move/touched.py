@@ -11,7 +11,9 @@ from torch import Tensor
 class TouchedTensors:
     """The tensors that a move may have read, and those that it may have made."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_early: bool = False) -> None:
+        """An early move is refused if it would run the user's code, which must wait its turn."""
+        self.is_early = is_early
         self.sources: list[Tensor] = []
         self.results: list[Tensor] = []
 

@@ -71,6 +71,12 @@ def prefetch(
         raise ValueError(f"depth={depth} would fetch nothing ahead. Use 1 or more.")
     if not (hasattr(type(batches), "__iter__") or hasattr(type(batches), "__getitem__")):
         raise TypeError(f"prefetch takes a loader or another iterable, not {quoted(batches)}.")
+    parts = batches.values() if isinstance(batches, dict) else batches
+    if isinstance(batches, (dict, list, tuple)) and any(isinstance(p, DataLoader) for p in parts):
+        raise TypeError(
+            f"prefetch takes one loader, and was given a {type(batches).__name__} of them. "
+            "Call it on each loader."
+        )
     device_id = either(device_id, device)
     target = global_chooser.device(device_id)
     options = checked_options(target, dtype, False, skip_keys, keep_dtype, arrays)

@@ -60,14 +60,14 @@ class ReadAhead:
 
     def _start(self, source: Any) -> _Copy | None:
         """Return None for a batch that has to be moved in its turn."""
-        streams, touched = self._target.streams, TouchedTensors()
+        streams, touched = self._target.streams, TouchedTensors(is_early=True)
         with self._target.as_current():
-            # A batch's own `to` may read what the loop has computed.
+            # Memory that could not be recorded is free only once the loop's stream is past it.
             self._side.wait_stream(self._target.current_stream())
             try:
                 with streams.stream(self._side):
                     batch = move(source, self._target, self._options, touched)
-            except Exception:  # memory may be free by then; any other error comes again
+            except Exception:  # memory may be free by then, and a true error comes again
                 return None
             arrived = streams.Event()
             arrived.record(self._side)

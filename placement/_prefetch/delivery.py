@@ -10,6 +10,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from placement._errors import PlacementError
 from placement._move import move
+from placement._move.transfer.arrays import is_an_array_of_no_numbers
 from placement._prefetch.callers import Caller
 from placement._prefetch.settings import Settings
 from placement._select.chooser import global_chooser
@@ -41,7 +42,8 @@ class _Delivery:
                 _refuse_if_overruled(settings, target.torch_device, device)
             if threading.current_thread() is threading.main_thread():  # so between two steps
                 target.backend.mark_step()
-            batch = move(batch, target, settings.options._replace(non_blocking=non_blocking))
+            if not is_an_array_of_no_numbers(batch):
+                batch = move(batch, target, settings.options._replace(non_blocking=non_blocking))
         return batch
 
 

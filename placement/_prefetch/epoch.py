@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from placement._move.transfer.arrays import is_an_array_of_no_numbers
 from placement._prefetch.ahead import ReadAhead
 from placement._prefetch.arrivals import can_be_watched
 from placement._prefetch.carrier import sending_parcels
@@ -19,13 +20,13 @@ _Batch = TypeVar("_Batch")
 class Epoch(Generic[_Batch]):
     """Moves the batches of the loader's own iterator, whose attributes it passes on."""
 
-    def __init__(self, loader: Iterable[_Batch], settings: Settings) -> None:
+    def __init__(self, loader: Any, settings: Settings, start: Callable[[Any], Any] = iter) -> None:
         self._target = target = settings.target()
         self._sending_parcels = partial(sending_parcels, loader)
         self._has_begun = False
         try:
             with self._sending_parcels():
-                self._source: Iterator[_Batch] = iter(loader)
+                self._source: Iterator[_Batch] = start(loader)
         finally:
             forget_ended_workers()
         self._moved: Callable[[_Batch], _Batch]
@@ -39,7 +40,8 @@ class Epoch(Generic[_Batch]):
 
     def __next__(self) -> _Batch:
         try:
-            return self._moved(self._fetch())
+            batch = self._fetch()
+            return batch if is_an_array_of_no_numbers(batch) else self._moved(batch)
         except BaseException:
             forget_ended_workers()
             raise

@@ -8,8 +8,9 @@ to another class, so the `collate_fn` that a stand-in shows carries them too.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
-from types import new_class
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import wraps
+from types import GeneratorType, MethodType, new_class
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader
@@ -53,16 +54,31 @@ def _passed_on(name: str) -> property:
 
 
 def _next(stand_in: Any) -> Any:
+    from placement._prefetch.epoch import Epoch
+
     own = _own_attributes(stand_in)
-    if _EPOCH not in own:
-        own[_EPOCH] = iter(stand_in)
+    if _EPOCH not in own:  # with no call of `__iter__`, which may start it again
+        own[_EPOCH] = Epoch(_loader(stand_in), type(stand_in).placement_settings, lambda same: same)
     return next(own[_EPOCH])
 
 
+def _answering_for(stand_in: object, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method of the loader's, so that a `return self` gives the stand-in."""
+
+    @wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        return stand_in if result is _loader(stand_in) else result
+
+    return call
+
+
 # A stand-in has each of these only if its loader does.
-_SPECIAL_METHODS: dict[str, Callable[[Any], Any]] = {
+_SPECIAL_METHODS: dict[str, Callable[..., Any]] = {
     "__len__": lambda stand_in: len(_loader(stand_in)),
     "__next__": _next,
+    "__enter__": lambda stand_in: _answering_for(stand_in, _loader(stand_in).__enter__)(),
+    "__exit__": lambda stand_in, *error: _loader(stand_in).__exit__(*error),
     "__del__": lambda stand_in: None,  # the loader may outlive it
 }
 
@@ -104,12 +120,16 @@ class StandIn(Generic[_Batch]):
                 return carrying(loader.collate_fn, type(self).placement_settings)
             if name == "__dict__":
                 return _Attributes(self)
-            # Lightning reads the signature of the one. accelerate's loaders disguise the other.
-            if name == "__init__" or (name == "__class__" and loader.__class__ is not type(loader)):
+            if name == "__init__":  # Lightning reads its signature
                 return getattr(loader, name)
+        # Frameworks know other loaders by their class too. A list's would promise its methods in C.
+        if name == "__class__" and not isinstance(loader, (Mapping, Sequence, Set, GeneratorType)):
+            return type(self) if issubclass(type(self), loader.__class__) else loader.__class__
         if name in own or (name.startswith("__") and name.endswith("__")):
             return object.__getattribute__(self, name)
-        return getattr(loader, name)
+        found = getattr(loader, name)
+        is_a_method = type(found) is MethodType and found.__self__ is loader
+        return _answering_for(self, found) if is_a_method and hasattr(type(loader), name) else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn":

@@ -30,7 +30,11 @@ class OwnTo(NamedTuple):
         return any(each.kind is kind for each in [*self.parameters.values()][:among_the_first])
 
     def arguments(
-        self, thing: object, device: torch.device, dtype: torch.dtype | None, non_blocking: bool
+        self,
+        thing: object,
+        device: torch.device | None,
+        dtype: torch.dtype | None,
+        non_blocking: bool,
     ) -> tuple[list[Any], dict[str, Any]]:
         """Give `dtype` only if it `takes_dtype`."""
         args: list[Any] = [] if self.keyword else [device]

@@ -423,3 +423,28 @@ def test_a_weight_is_cast_though_plain_attributes_hold_it_too(device_or_meta):
     with warns_once("not registered"):
         to_device(model, device_or_meta, dtype=HALF)
     assert [t.dtype for t in (model.weight, model.bias, twin.bias)] == [HALF, HALF, SINGLE]
+
+
+@pytest.mark.parametrize("dtype", [None, HALF])
+def test_a_childs_to_casts_nothing_since_torch_would_not_call_it(dtype, device):
+    class Child(nn.Linear):
+        def to(self, device=None, dtype=SINGLE):
+            self.table = self.table.to(device).half()
+            return super().to(device, dtype)
+
+    model = nn.Sequential(Child(1, 1)).double().half()
+    model[0].table = torch.tensor([2049.0])
+    to_device(model, device, dtype=dtype)
+    assert (model[0].weight.dtype, model[0].table.item()) == (dtype or torch.half, 2049)
+
+
+def test_an_agents_own_tensors_keep_their_dtype(device_or_meta):
+    class Agent:
+        def __init__(self):
+            self.device, self.net, self.noise = CPU, nn.Linear(1, 1), Box(sigmas=numbers())
+
+    passed = Agent()
+    to_device((passed, passed.net), device_or_meta, dtype=HALF)
+    for agent in (passed, place(device_or_meta, dtype=HALF)(lambda: Agent())()):
+        assert (agent.net.weight.dtype, agent.noise.sigmas.dtype) == (HALF, SINGLE)
+        assert agent.noise.sigmas.device == device_or_meta

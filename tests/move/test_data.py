@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from placement import (
-    PlacementWarning,
     device_of,
     to_device,
     where,
@@ -26,6 +25,7 @@ from tests.support import (
     in_five_phases,
     numbers,
     start_simulator,
+    warns_once,
 )
 
 
@@ -242,10 +242,10 @@ def test_out_of_memory_names_the_tensor_and_frees_the_copies(count):
 def test_a_result_does_not_drag_its_model_along(device):
     model = to_device(nn.Linear(2, 2), device)
     result = Box(output=numbers().to(device), source=[model])
-    with pytest.warns(PlacementWarning, match=r"batch\.source\[0\] \(a Linear\) stays") as caught:
+    with warns_once(r"batch\.source\[0\] \(a Linear\) stays"):
         fetched = to_device(result, "cpu")
         to_device(result, "cpu")
-    assert (fetched.output.device, device_of(model), len(caught)) == (CPU, device, 1)
+    assert (fetched.output.device, device_of(model)) == (CPU, device)
     assert to_device([result, model], "cpu")[0].source[0].weight.device == CPU
 
 

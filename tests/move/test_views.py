@@ -100,14 +100,15 @@ def test_views_of_an_attribute_keep_its_dtype(device):
 def test_a_buffers_views_and_second_name_follow_it(device):
     model = nn.BatchNorm1d(3)
     model.same, model.tail = model.running_mean, model.running_mean[1:]
+    assert to_device(model, device).same is model.running_mean
     overwrite(to_device(model, device, dtype=HALF).running_mean)
-    assert model.same is model.running_mean
     assert model.tail.tolist() == [2, 3]
 
 
-def test_the_float32_original_of_a_table_that_no_checkpoint_holds_is_kept(device):
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_table_that_is_also_a_buffer_keeps_its_dtype(persistent, device):
     model = nn.Module()
-    model.register_buffer("angles", torch.tensor([999.0]), persistent=False)
+    model.register_buffer("angles", torch.tensor([999.0]), persistent=persistent)
     model.original = model.angles
     to_device(model, device, dtype=HALF)
     assert (model.angles.item(), model.original.item(), device_of(model)) == (1000, 999, device)
@@ -170,3 +171,23 @@ def test_a_failed_move_leaves_the_views(device):
         to_device(model, device, dtype=HALF)
     overwrite(model[0].weight)
     assert model.row.tolist() == [3, 4]
+
+
+class Gain(nn.Parameter):
+    pass
+
+
+class Row(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("dtype", [None, HALF])
+def test_subclasses_and_views_that_were_taken_without_gradients_follow_too(dtype, sim):
+    model = nn.Module()
+    model.weight = Gain(torch.zeros(2, 2))
+    model.register_buffer("first", model.weight.data[0])
+    model.row = model.weight.data[0].as_subclass(Row)
+    with torch.no_grad():
+        model.other = model.weight[1]
+    overwrite(to_device(model, 0, dtype=dtype).weight)
+    assert (type(model.row), model.row.tolist(), model.other.tolist()) == (Row, [1, 2], [3, 4])

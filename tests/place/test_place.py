@@ -538,3 +538,14 @@ def test_a_view_of_a_parts_weight_follows_that_part(sim):
 
     model = Whole()
     assert model.row.data_ptr() == model.part.weight[1].data_ptr()
+
+
+def test_the_classs_own_to_decides_the_cast_beside_a_device_too(device):
+    @place(dtype=torch.half)
+    class Careful(nn.Linear):
+        def to(self, device, dtype=None):
+            self.weight.data = self.weight.data.to(device, dtype)
+
+    layer = Careful(1, 1, device=device)
+    assert (layer.weight.dtype, layer.bias.dtype) == (torch.half, torch.float32)
+    assert device_of(layer) == device

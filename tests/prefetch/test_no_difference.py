@@ -165,3 +165,18 @@ def test_a_saved_position_resumes_exactly(make, is_on_the_wrapper, streamed):
 def test_a_protocol_finds_the_position_only_where_there_is_one():
     found = [inspect.getattr_static(prefetch(x), "state_dict", None) for x in (Resumable(), [])]
     assert list(map(bool, found)) == [True, False]
+
+
+class Counted:
+    calls = 0
+
+    def to(self, device):
+        Counted.calls += 1
+        return self
+
+
+def test_a_batchs_own_to_waits_its_turn(streamed, monkeypatch):
+    monkeypatch.setattr(Counted, "calls", 0)
+    loader = DataLoader([Counted()] * 3, None, num_workers=1, prefetch_factor=3)
+    epoch = once_the_workers_are_idle(prefetch(loader, streamed))
+    assert [Counted.calls for _ in epoch] == [1, 2, 3]

@@ -8,6 +8,7 @@ import pickle
 import threading
 from collections.abc import Iterator, Sized
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -166,3 +167,46 @@ def test_its_collate_fn_passes_for_the_loaders(sim):
 def test_a_copy_has_the_same_settings(clone, make, sim):
     (batch,) = clone(prefetch(make([torch.ones(1)]), 1, dtype=torch.half))
     assert (batch.device, batch.dtype) == (sim[1], torch.half)
+
+
+class Restarting:
+    position = 3
+
+    def __iter__(self):
+        return self.rewound()
+
+    def __next__(self):
+        self.position += 1
+        return torch.tensor(self.position)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.position = None
+
+    def rewound(self):
+        self.position = 0
+        return self
+
+
+def test_next_does_not_start_it_again_and_return_self_gives_the_stand_in(sim):
+    with prefetch(source := Restarting()) as batches:
+        assert (next(batches).item(), next(batches.rewound()).device) == (4, sim[0])
+    assert source.position is None
+
+
+def test_several_loaders_at_once_are_refused():
+    with pytest.raises(TypeError, match="Call it on each loader"):
+        prefetch({"a": DataLoader([1]), "b": DataLoader([2])})
+
+
+def test_lightnings_combined_loader_is_still_one(sim):
+    utilities = pytest.importorskip("lightning.pytorch.utilities")
+    wrapped = prefetch(utilities.CombinedLoader({"a": DataLoader([1])}))
+    assert isinstance(wrapped, utilities.CombinedLoader)
+    assert [batch["a"].device for batch, *_ in wrapped] == [sim[0]]
+
+
+def test_an_array_of_text_rides_along(sim):
+    assert next(iter(prefetch([np.array(["a"])]))).tolist() == ["a"]

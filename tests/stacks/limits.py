@@ -36,6 +36,10 @@ _TORCHAX = {
         test_a_parameter_copied_from_an_old_one_stands_for_it
         test_a_childs_to_that_wraps_its_weights_anew_keeps_their_gradients
         test_torchs_other_ways_to_convert_keep_parameters_too[overwrite-in_its_to""",
+    "tensors show no shared storage, so a view becomes a copy": """
+        test_views_of_a_weight_see_later_writes test_a_view_is_not_copied_and_comes_back_as_a_view
+        test_gradients_flow_through_a_view_that_has_them test_views_of_an_attribute_keep_its_dtype
+        test_a_buffers_views_and_second_name_follow_it""",
     "a parameter's .data cannot be written to": """
         test_a_copy_taken_before_the_move_shares_no_memory
         test_a_converted_parameter_that_is_then_changed_is_not_tied_again""",
@@ -45,6 +49,9 @@ _TORCHAX = {
     "a copy never reaches the dispatch mode that is to make it fail": """
         test_a_failure_at_each_copy_in_turn
         test_a_programs_own_handler_gets_the_signal_between_tensors""",
+    "type_as casts in place, unseen by torch": """
+        test_keep_dtype_holds_however_a_modules_own_to_casts[None-type_as
+        test_keep_dtype_holds_however_a_modules_own_to_casts[dtype1-type_as""",
     "layouts are ignored": "test_keep_dtype_holds_through_a_to_that_asks_for_a_memory_format",
     "a conjugate view cannot move": "test_different_views_of_one_storage_keep_their_own_values",
     "a lazy module cannot move": "test_a_lazy_module_materialises_on_the_device",

@@ -261,4 +261,5 @@ def test_an_ema_whose_online_model_is_someone_elses(gpu):
 )
 def test_frequencies_that_diffusers_needs_in_float32(name, arguments, gpu):
     kind = pkgutil.resolve_name(f"diffusers.models.transformers.transformer_{name}")
-    assert differences(*both(lambda: kind(*arguments), gpu, HALF)) == []
+    ours, plain = both(lambda: kind(*arguments), gpu, HALF)
+    assert differences(to_device(ours, "cpu"), plain.to("cpu")) == []

@@ -48,7 +48,7 @@ def find_aliases(graph: Graph, request: Request) -> Aliases:
         return Aliases()
     by_storage: dict[int, list[Member]] = {}
     for place, tensor, is_weight in places_in(graph.modules, request):
-        if type(tensor) in (Tensor, Parameter) and (storage := storage_of(tensor)):
+        if storage := storage_of(tensor):
             is_weight = is_weight or not (has_true_strides(tensor) or NOTED in vars(tensor))
             member = Member(place, tensor, Layout.of(tensor), is_weight)
             by_storage.setdefault(storage, []).extend([member] if tensor.numel() else [])
@@ -72,7 +72,10 @@ def places_in(modules: list[Module], request: Request) -> Iterator[tuple[Place, 
     for leaf in graph.leaves.values():
         tensor = leaf.tensor
         if graph.links_to(tensor) and (leaf.role is Role.ATTRIBUTE or leaf.role >= Role.BUFFER):
-            yield _place_of(tensor, graph), tensor, leaf.role >= Role.TRAINED
+            # A view of a parameter that was taken under `no_grad` only looks trained.
+            is_of_a_parameter = tensor._base is not None and tensor._base.requires_grad
+            is_weight = leaf.role >= Role.TRAINED and not is_of_a_parameter
+            yield _place_of(tensor, graph), tensor, is_weight
 
 
 def _place_of(thing: object, graph: Graph) -> Place:
@@ -96,8 +99,9 @@ def _sort_out(members: list[Member], aliases: Aliases) -> None:
         if member.layout.start_byte >= end:
             groups.append([])
         may_be_a_view = member.layout.end_byte <= end and not member.is_weight
-        bases = (base for base in reversed(groups[-1]) if _is_a_view(member, base))
-        if may_be_a_view and (base := next(bases, None)):
+        bases = [base for base in groups[-1] if _is_a_view(member, base)] if may_be_a_view else []
+        if bases:  # a parameter before all else, and then the innermost
+            base = max(reversed(bases), key=lambda each: isinstance(each.tensor, Parameter))
             aliases.views.append((member, base))
         else:
             groups[-1].append(member)

@@ -25,12 +25,13 @@ def restored(aliases: Aliases, request: Request, named: Things, work: Transactio
     for group in aliases.overlapping:
         if all(member.place in now for member in group):
             new |= _in_one_block(group, [now[member.place] for member in group], named, work)
+    in_blocks: Replacements = IdentityDict(new.items())
     for view, base in aliases.views:
         if view.place not in now or base.place not in now:
             continue
-        present, new_base = now[view.place], new.get(now[base.place], now[base.place])
+        present, new_base = now[view.place], in_blocks.get(now[base.place], now[base.place])
         if new_base.dtype != base.layout.dtype and (
-            view.tensor in named or (view.tensor is base.tensor and _is_a_table(base, aliases))
+            view.tensor in named or _is_a_table(view, base)
         ):
             new[present] = _copy_beside(view.tensor, new_base, request, work)
         elif _share_memory(present, new_base):
@@ -44,15 +45,12 @@ def restored(aliases: Aliases, request: Request, named: Things, work: Transactio
     return new
 
 
-def _is_a_table(buffer: Member, aliases: Aliases) -> bool:
-    """Return True for a buffer that no checkpoint holds.
+def _is_a_table(view: Member, base: Member) -> bool:
+    """Return True for a plain attribute that is also registered as a buffer.
 
-    A plain attribute that is such a buffer itself is how a rotary embedding keeps its float32
-    original, and `Module.to` does not cast it.
+    That is how a noise schedule or a rotary embedding keeps its float32 original.
     """
-    holders = (module for module in aliases.modules if id(module) == buffer.place[0])
-    names = getattr(next(holders, None), "_non_persistent_buffers_set", ())
-    return buffer.place[-1] in names
+    return view.tensor is base.tensor and not isinstance(base.tensor, Parameter)
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:
@@ -63,19 +61,24 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
 def _view_of(new_base: Tensor, view: Member, base: Member) -> Tensor | None:
     if view.tensor is base.tensor:
         return new_base
-    if type(new_base) not in (Tensor, Parameter) or new_base.layout is not torch.strided:
+    if not storage_of(new_base):
         return None
     if (layout := carried_over(view.layout, base.layout, Layout.of(new_base))) is None:
         return None
-    source = new_base if view.tensor.requires_grad else new_base.data
+    is_in_a_graph = not view.tensor.is_leaf
+    source = new_base if is_in_a_graph else new_base.data
     if layout.dtype != source.dtype:
         if not has_true_strides(source):
             return None
         source = source.new_empty(0, dtype=layout.dtype).set_(source.untyped_storage())
-    with torch.set_grad_enabled(view.tensor.requires_grad):
+    with torch.set_grad_enabled(is_in_a_graph):
         source = source if has_true_strides(source) else source.view(-1)  # or XLA takes a slice
         made = source.as_strided(layout.shape, layout.stride, layout.offset)
         made = made.conj() if view.tensor.is_conj() else made
+        if type(made) is not type(view.tensor):
+            made = made.as_subclass(type(view.tensor))
+    vars(made).update(vars(view.tensor))
+    vars(made).pop(NOTED, None)
     if not has_true_strides(made):
         vars(made)[NOTED] = layout.stride, layout.offset  # for the next move
     is_sure = has_true_strides(made) and has_true_strides(view.tensor)

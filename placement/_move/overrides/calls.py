@@ -21,6 +21,7 @@ from placement._move.rollback.failure import blame, release_frames
 from placement._walk.identity import NOTHING, Things
 from placement._walk.paths import Paths
 from placement._walk.type_info import own_to_of
+from placement._walk.walk import walk
 
 
 class _Running(threading.local):
@@ -44,8 +45,10 @@ def call_to(
 ) -> Any:
     """`thing` is `original`, or a copy of it whose parts may lead back to it."""
     own_to = own_to_of(thing)
-    assert own_to and goal.device
-    args, kwargs = own_to.arguments(thing, goal.device, goal.dtype, non_blocking)
+    assert own_to
+    args, kwargs = own_to.arguments(
+        thing, goal.device or _where_it_is(thing), goal.dtype, non_blocking
+    )
     outer = _running.objects
     try:
         _running.objects = outer | [thing, original]
@@ -53,6 +56,14 @@ def call_to(
         return call(partial(to, *args, **kwargs), original, mode)
     finally:
         _running.objects = outer
+
+
+def _where_it_is(thing: object) -> torch.device | None:
+    """Return the device to name in a mere cast. None, as for `Tensor.to`, if there are several."""
+    leaves = walk(thing).leaves.values()
+    weights = [leaf for leaf in leaves if leaf.is_registered]
+    devices = {leaf.tensor.device for leaf in weights or leaves}
+    return devices.pop() if len(devices) == 1 else None
 
 
 def call(method: Callable[[], Any], owner: object, mode: TorchFunctionMode | None) -> Any:

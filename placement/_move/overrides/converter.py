@@ -44,7 +44,10 @@ class Converter:
         names |= plan.request.options.skip_keys if self.goal.dtype else frozenset()
         if behind.roots and names:
             self.keeps_dtype = casts.never_cast(behind, names, plan.keeps_dtype)
-        self.named = NamedTensors(self.keeps_dtype if names else NOTHING, self.goal)
+        self.named = NamedTensors(self.goal)
+        self.named.add(self.keeps_dtype if names else NOTHING)
+        if plan.request.late:  # torch would not call these methods, so they are not to cast
+            self.named.add(leaf.tensor for leaf in (self._leaves | behind.leaves).values())
 
     def stays(self, tensor: Tensor) -> bool:
         return tensor in self._staying
@@ -52,9 +55,11 @@ class Converter:
     def keep_back(self, tensors: Iterable[Tensor]) -> None:
         self._staying.update(tensors)
 
-    def spare(self, things: Things) -> None:
+    def spare(self, things: Iterable[object]) -> None:
         """Cast none of the tensors among these from now on."""
-        self.keeps_dtype.update(thing for thing in things if issubclass(type(thing), Tensor))
+        tensors = [thing for thing in things if issubclass(type(thing), Tensor)]
+        self.keeps_dtype.update(tensors)
+        self.named.add(tensors)
 
     def goal_for(self, tensor: Tensor) -> Goal:
         return self.goal.sparing(tensor, self.keeps_dtype)

@@ -30,7 +30,7 @@ _CONVERSIONS = frozenset(
     {"to", "type", "type_as", "half", "bfloat16", "float", "double", "contiguous"}
     | {"as_tensor", "asarray"}
 )
-_COPIES = frozenset({"clone", "tensor"})
+_COPIES = frozenset({"clone", "tensor", "__deepcopy__"})
 
 
 class Lineage:

@@ -64,7 +64,7 @@ class ModulesWithMethods:
         """They are plain attributes, so they stay with an owner that is kept back."""
         graph, methods, converter = self._plan.graph, self._plan.methods, self._converter
         converter.keep_back(converter.told_to_stay)
-        converter.spare(self._plan.uncast)  # torch would not have come to them
+        converter.spare(self._plan.uncast if modules else ())  # torch would not come to them
         weights = (t for module in modules for _, t in registered_in(module))
         to_move = (
             t for t in weights if not converter.stays(t) and converter.goal_for(t).differs(t)

@@ -1,22 +1,30 @@
-"""Keeps what `keep_dtype=` names from the casts of own methods, however those are spelled."""
+"""Keeps tensors, such as those that `keep_dtype=` names, from any cast in an own method."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from placement._move.goal import Goal
-from placement._move.views import view_of
+from placement._move.views import View, view_of
 from placement._walk.identity import IdentitySet, Things
 
 
 class NamedTensors:
     """The named tensors, and what has been made of them, such as their `.data` or a moved copy."""
 
-    def __init__(self, named: Things, goal: Goal) -> None:
+    def __init__(self, goal: Goal) -> None:
         self._goal = goal
-        self._tensors = IdentitySet(thing for thing in named if issubclass(type(thing), Tensor))
-        self._views = set(map(view_of, self._tensors)) - {None}
+        self._tensors: Things = IdentitySet()
+        self._views: set[View] = set()
+
+    def add(self, things: Iterable[Any]) -> None:
+        for tensor in (thing for thing in things if issubclass(type(thing), Tensor)):
+            self._tensors.add(tensor)
+            self._views.update(filter(None, [view_of(tensor)]))
 
     def __bool__(self) -> bool:
         return bool(self._tensors)

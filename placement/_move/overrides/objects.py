@@ -68,9 +68,6 @@ class ObjectsWithTo:
         # It may move a module that it does not hold, but that was passed beside it.
         is_watched = self._lineage.parameters or converter.named
         watching = mode or (KeepParameters(self._lineage, converter.named) if is_watched else None)
-        if goal.device is None:  # a cast, in which it is to stay where it is
-            tensors = walk(original).tensors()
-            goal = goal.on(tensors[0].device if tensors else converter.copier.target.torch_device)
         non_blocking = (
             converter.copier.non_blocking and goal.device == converter.copier.target.torch_device
         )

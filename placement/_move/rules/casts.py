@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import UserDict, UserList
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -38,15 +38,17 @@ def never_cast(graph: Graph, names: Collection[Any], known: Things) -> Things:
     return kept | _following(graph, kept)
 
 
-def passed_by(graph: Graph) -> Things:
+def passed_by(graph: Graph, owners: Iterable[Any] = ()) -> Things:
     """Return what modules hold in plain attributes, to which `Module.to` never comes.
 
     Authors put a table there so that it stays float32. Only a module's own method may cast it.
+    So it is with the tensors that `owners`, such as an agent, hold beside their modules.
     """
     reached = graph.reached_by_torch()
     if not reached or len(graph.objects) == len(reached):
         return NOTHING
-    held = graph.below(graph.modules) - reached
+    owning = graph.above(graph.modules) & owners
+    held = graph.below([*graph.modules, *owning]) - [*reached, *owning]
     held.update(t for module in graph.modules for _, t in registered_in(module))
     weights = IdentitySet(t for module in reached for _, t in registered_in(module))
     held -= weights

@@ -44,7 +44,7 @@ def own_methods(graph: Graph, request: Request, uncast: Things) -> OwnMethods:
         return OwnMethods(passed, late=[*in_modules])
 
     with_apply = IdentitySet(filter(_has_own_apply, candidates))
-    with_to = [m for m in candidates if request.goal.device and own_to_of(m)]
+    with_to = [module for module in candidates if _has_a_to_to_call(module, graph, request)]
     with_to = [module for module in with_to if module not in request.running]
     # A child's `to` is not in charge: torch never calls it, so it may move nothing.
     children = IdentitySet(children_of(graph.modules)) - graph.roots
@@ -53,6 +53,12 @@ def own_methods(graph: Graph, request: Request, uncast: Things) -> OwnMethods:
     left_to_an_outer_to = IdentitySet(descendants(children_of(with_to)))
     late = [m for m in with_to if m in children and m not in left_to_an_outer_to]
     return OwnMethods(passed, in_charge, with_apply, covered, [*in_modules, *late])
+
+
+def _has_a_to_to_call(module: Module, graph: Graph, request: Request) -> bool:
+    if (own_to := own_to_of(module)) is None:
+        return False
+    return request.goal.device is not None or (own_to.takes_dtype and module in graph.roots)
 
 
 def _with_own_methods(modules: list[Module]) -> list[Module]:

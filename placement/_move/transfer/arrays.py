@@ -15,6 +15,10 @@ def holds_numbers(array: Any) -> bool:
     return not hasattr(array, "mask") and _torch_dtype(array) is not None
 
 
+def is_an_array_of_no_numbers(thing: object) -> bool:
+    return issubclass(type(thing), np.ndarray) and not holds_numbers(thing)
+
+
 def as_tensor(array: Any) -> torch.Tensor:
     if not isinstance(array, np.ndarray):
         tensor: torch.Tensor = torch.utils.dlpack.from_dlpack(array)
