@@ -53,7 +53,7 @@ def _redirect_cuda(shell: Any, line: str) -> None:
     from IPython.core.error import UsageError
 
     from placement import _redirect
-    from placement._cli.job import Job
+    from placement._job.job import Job
     from placement._select.chooser import global_chooser
 
     word = line.partition("#")[0].strip().lower()
@@ -70,7 +70,7 @@ def _redirect_cuda(shell: Any, line: str) -> None:
 def _stop_redirecting(shell: Any) -> None:
     if ours := [each for each in shell.ast_transformers if isinstance(each, _Cells)]:
         from placement import _redirect
-        from placement._cli.job import Job
+        from placement._job.job import Job
 
         shell.ast_transformers.remove(*ours)
         _redirect.turn_off()

@@ -12,7 +12,10 @@ LEAVES = {"_core", "_errors", "_info", "_dlpack", "_version"}
 FOR_FEATURES = {"manager", "_select", "_move", "_walk"}
 # Besides itself and the leaves.
 MAY_IMPORT = {
-    **dict.fromkeys(["_place", "_prefetch", "_redirect", "kernels"], FOR_FEATURES),
+    **dict.fromkeys(["_place", "_prefetch", "kernels"], FOR_FEATURES),
+    "_redirect": {"_job", "_diagnose", *FOR_FEATURES},
+    "_simulate": {"_job", "_diagnose", "_select", "_simulator"},
+    "_job": {"_diagnose"},
     "_diagnose": {"manager", "_select", "_walk"},
     "_doctor": {"_select", "vendors"},
     "manager": {"_select", "_move"},

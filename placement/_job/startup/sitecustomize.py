@@ -8,6 +8,7 @@ import os
 import sys
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
+_COMMANDS = {"simulate": "placement._simulate.command", "run": "placement._redirect.command"}
 
 
 def _join_the_job(command: str) -> None:
@@ -16,7 +17,7 @@ def _join_the_job(command: str) -> None:
     if spec and spec.loader and "placement" not in sys.modules:
         sys.modules["placement"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["placement"])
-    importlib.import_module(f"placement._cli.{command}").join()
+    importlib.import_module(_COMMANDS[command]).join()
 
 
 def _run_the_hidden_one() -> None:
@@ -31,7 +32,7 @@ def _run_the_hidden_one() -> None:
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
 try:
-    for _command in ("simulate", "run"):
+    for _command in _COMMANDS:
         if f"_PLACEMENT_{_command.upper()}" in os.environ and sys.version_info >= (3, 10):
             _join_the_job(_command)
 finally:

@@ -12,12 +12,12 @@ from functools import partial
 from pathlib import Path
 
 from placement import _redirect
-from placement._cli import runner
-from placement._cli.ending import Ending, as_python_would, say
-from placement._cli.job import Job, carry_into_children
-from placement._cli.packages import package_names
 from placement._errors import PACKAGE_FOLDER, PlacementError, add_to_message
+from placement._job import runner
+from placement._job.ending import Ending, as_python_would, say
+from placement._job.job import Job, carry_into_children
 from placement._redirect import files
+from placement._redirect.packages import package_names
 from placement._redirect.sources import compile_own
 from placement._select.required import required_backend
 
@@ -32,7 +32,7 @@ try:
 except PlacementError as error:
     print("\\nerror", " ".join(str(error).split()))
 """
-_RUN_REWRITTEN = "import sys; sys.modules['placement._cli.run'].run_as_a_child()"
+_RUN_REWRITTEN = "import sys; sys.modules['placement._redirect.command'].run_as_a_child()"
 _OF_NO_CUDA = re.compile(r"compiled with CUDA|NVIDIA driver|No CUDA GPUs|on a CUDA device|NCCL")
 
 

@@ -12,12 +12,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from placement._cli import runner
-from placement._cli.ending import Ending, say
-from placement._cli.job import Job, carry_into_children
-from placement._cli.ledger import Ledger
 from placement._core.imports import after_import
 from placement._errors import add_to_message
+from placement._job import runner
+from placement._job.ending import Ending, say
+from placement._job.job import Job, carry_into_children
+from placement._simulate.ledger import Ledger
 
 _VISIBILITY = "CUDA_VISIBLE_DEVICES"
 _NO_REAL_CARD = "-1,placement"  # a driver stops at the first entry that names no card
@@ -123,7 +123,7 @@ def _keep_accounts(job: Job) -> None:
     state.folder = job.folder
     native.call("share_peaks", str(Ledger(job.folder).peaks_file))
     if job.options["report"]:
-        from placement._cli.report import start_observing
+        from placement._simulate.report import start_observing
 
         start_observing(job)
 
@@ -145,7 +145,7 @@ def _conclude(job: Job, outer: Job | None) -> bool:
     if not any(peaks):
         say(f"placement: no process used a simulated device, so this run {_why_unused(job)}")
     if job.options["report"]:
-        from placement._cli.report import report
+        from placement._simulate.report import report
 
         say(report(job, device_type))
     return any(peaks) or not job.options["strict"]

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from placement._cli.job import Job
+from placement._job.job import Job
 
 
 class Ending:

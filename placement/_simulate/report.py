@@ -9,12 +9,12 @@ from contextlib import suppress
 from functools import cache
 from types import FrameType
 
-from placement._cli import runner
-from placement._cli.job import Job
-from placement._cli.ledger import Ledger, Tallies
 from placement._core.machine import is_among_packages
 from placement._core.render import Table, as_text, format_bytes
 from placement._errors import PACKAGE_FOLDER
+from placement._job import runner
+from placement._job.job import Job
+from placement._simulate.ledger import Ledger, Tallies
 
 _PROGRAM, _LIBRARY, _NO_FILE, _TORCH_OR_OURS = range(4)
 

@@ -131,7 +131,7 @@ def _check_program(parser: argparse.ArgumentParser, program: list[str]) -> None:
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, program: list[str]) -> int:
     _check_program(parser, program)
-    from placement._cli import run
+    from placement._redirect import command as run
 
     try:
         ending = run.begin(arguments.package, program)
@@ -147,7 +147,8 @@ def _simulate(
     device_type = arguments.device_type or "sim"
     if (required := required_backend()) not in ("", device_type):
         parser.error(f"PLACEMENT_BACKEND requires {required!r}, not {device_type!r}; unset it")
-    from placement._cli import runner, simulate
+    from placement._job import runner
+    from placement._simulate import command as simulate
 
     options = {name: getattr(arguments, name) for name in ("count", "amp", "report", "strict")}
     try:

@@ -1,0 +1,1 @@
+"""`placement simulate`: its command and its report."""
