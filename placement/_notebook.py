@@ -43,7 +43,7 @@ def unload_ipython_extension(shell: Any) -> None:
 
 class _Cells:
     def visit(self, tree: ast.AST) -> ast.AST:
-        from placement._redirect.rewrite import rewrite
+        from placement._redirect.rewrite.tree import rewrite
 
         rewrite(tree)
         return tree

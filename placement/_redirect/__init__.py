@@ -1,6 +1,6 @@
 """Runs code that was written for CUDA on the device that is there, by rewriting it as it loads.
 
-`marks`, `rewrite`, `sources` and `loaders` change the code; `runtime/` is what it then calls.
+`rewrite/` changes the code, `hooks/` is what it then calls, and `cuda/` has their answers.
 torch is never changed, nor imported before the program imports it.
 """
 
@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from placement._core.imports import after_import
-from placement._redirect import files, loaders, names, sources
+from placement._redirect.rewrite import files, loaders, names, sources
 
 __tracebackhide__ = True
 
@@ -37,7 +37,7 @@ def turn_off() -> None:
 
 def is_used_by_a_library() -> bool:
     """As far as the allocator of this process can tell."""
-    runtime = sys.modules.get("placement._redirect.runtime.target")
+    runtime = sys.modules.get("placement._redirect.target")
     return bool(runtime and runtime.target.has_held_tensors())
 
 
@@ -56,7 +56,7 @@ def _install() -> None:
 
 
 def _start_the_runtime(on_use: Callable[[], None], torch: ModuleType) -> None:
-    import_module("placement._redirect.runtime.hooks").start(on_use)
+    import_module("placement._redirect.hooks.install").start(on_use)
 
 
 # Until torch has been imported, nothing can concern CUDA.

@@ -16,9 +16,9 @@ from placement._errors import PACKAGE_FOLDER, PlacementError, add_to_message
 from placement._job import runner
 from placement._job.ending import Ending, as_python_would, say
 from placement._job.job import Job, carry_into_children
-from placement._redirect import files
 from placement._redirect.packages import package_names
-from placement._redirect.sources import compile_own
+from placement._redirect.rewrite import files
+from placement._redirect.rewrite.sources import compile_own
 from placement._select.required import required_backend
 
 _ASK_THE_MANAGER = """

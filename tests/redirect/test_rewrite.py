@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from placement._redirect.rewrite import rewrite
-from placement._redirect.runtime.target import visible_indices
+from placement._redirect.rewrite.tree import rewrite
+from placement._redirect.target import visible_indices
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,172 @@
+"""`torch.load`, for a file that was saved on CUDA or is meant for it."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from torch.serialization import default_restore_location
+
+from placement._errors import PlacementError
+from placement._redirect.cuda import moves, scripts
+from placement._redirect.devices import DeviceClass, is_the_targets, real
+from placement._redirect.host import sides
+from placement._redirect.target import target
+
+__tracebackhide__ = True
+
+# During a load: where each storage belongs that had to be left on the host, by its address.
+_left_on_host: ContextVar[dict[int, torch.device]] = ContextVar("left_on_host")
+
+
+def load(
+    function: Any, /, f: Any, map_location: Any = None, *arguments: Any, **options: Any
+) -> Any:
+    def load_with(places: Any) -> Any:
+        return function(f, places, *arguments, **options)
+
+    if _is_safetensors(f) or str(map_location) == "meta":
+        return load_with(real(map_location))
+    if _pickles_of_a_script(f) is not None:
+        return scripts.redirected(load_with(_place_for_script(f, map_location)))
+    places, left = _Places(map_location), dict[int, torch.device]()
+    token, position = _left_on_host.set(left), f.tell() if hasattr(f, "read") else None
+    try:
+        loaded = load_with(places.restore)
+    except (RuntimeError, UnpicklingError) as error:
+        # torch takes no function for a tensor that has no storage of its own, such as XLA's.
+        if callable(map_location) or "Callable map_location" not in str(error):
+            raise
+        if position is not None:
+            f.seek(position)
+        loaded = load_with(places)
+        if isinstance(device := real(map_location), DeviceClass) and is_the_targets(device):
+            return moves.by_the_manager(loaded, device)
+        return loaded
+    finally:
+        _left_on_host.reset(token)
+    return _with_the_rest_moved(loaded, left) if left else loaded
+
+
+def _is_safetensors(file: Any) -> bool:
+    return isinstance(file, (str, os.PathLike)) and str(file).endswith(".safetensors")
+
+
+class _Places(dict[Any, Any]):
+    """Follows the program's `map_location`, in whichever form that is, as a dict or a function."""
+
+    def __init__(self, wanted: Any) -> None:
+        self._wanted = wanted.decode() if isinstance(wanted, bytes) else wanted
+
+    def _device_for(self, tag: str) -> Any:
+        wanted = self._wanted.get(tag) if isinstance(self._wanted, dict) else self._wanted
+        return real(tag if wanted is None or callable(wanted) else wanted)
+
+    def get(self, key: Any, default: Any = None) -> str:
+        device = self._device_for(_as_cuda(str(key)))
+        is_to_wait = (
+            key == "cpu" and isinstance(device, DeviceClass) and not _takes_storages(device)
+        )
+        return "cpu" if is_to_wait else str(device)
+
+    def restore(self, storage: Any, tag: str) -> Any:
+        tag = _as_cuda(tag)
+        if callable(self._wanted) and (restored := self._wanted(storage, tag)) is not None:
+            return restored
+        device = self._device_for(tag)
+        if isinstance(device, DeviceClass) and is_the_targets(device):
+            return _storage_on(storage, device)
+        if str(device) == "cpu":  # with the CPU as the device, it may have been saved from that
+            sides.put(storage, sides.UNKNOWN if self._wanted is None else sides.ON_HOST)
+        return default_restore_location(storage, str(device))
+
+
+def _as_cuda(tag: str) -> str:
+    """The file may have been saved by this same program, on the real device."""
+    kind, _, index = tag.partition(":")
+    if kind in ("cpu", "cuda", "meta") or kind != target.backend.device_type:
+        return tag
+    return f"cuda:{target.index_of(torch.device(tag)) or 0}" if index else "cuda"
+
+
+def cuda_storage(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
+    return _storage_on(storage, real("cuda" if device is None else device))
+
+
+def _storage_on(storage: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        sides.put(getattr(storage, "_untyped_storage", storage), sides.ON_DEVICE)
+    elif (left := _left_on_host.get(None)) is None or _takes_storages(device):
+        return default_restore_location(storage, str(device))
+    else:
+        left[storage.data_ptr()] = device
+    return storage
+
+
+def _takes_storages(device: torch.device) -> bool:
+    """torch cannot put one on every device, and knows no dtype yet that it could narrow."""
+    with suppress(RuntimeError):
+        default_restore_location(torch.UntypedStorage(0), str(device))
+        return not moves.lacks_float64(device)
+    return False
+
+
+def _with_the_rest_moved(loaded: Any, left: dict[int, torch.device]) -> Any:
+    from placement._move.parameters import give_data
+    from placement._walk.walk import Reach, walk
+
+    tensors = [each for each in walk(loaded, reach=Reach.EXPOSED).tensors() if each.is_cpu]
+    places = [left.get(_address_of(tensor)) for tensor in tensors]
+    if len(set(places)) == 1 and places[0]:
+        return moves.by_the_manager(loaded, places[0])
+    for tensor, device in zip(tensors, places, strict=True):
+        if device and not give_data(tensor, moves.by_the_manager(tensor.detach(), device)):
+            raise PlacementError(
+                f"Only a part of this file belongs on {device}, and that cannot be moved alone. "
+                "Load it with map_location='cpu', and move the model afterwards."
+            )
+    return loaded
+
+
+def _address_of(tensor: torch.Tensor) -> int:
+    dense = tensor if tensor.layout is torch.strided else tensor._values()
+    return dense.untyped_storage().data_ptr()
+
+
+def load_script(
+    function: Any, /, f: Any, map_location: Any = None, *arguments: Any, **options: Any
+) -> Any:
+    loaded = function(f, _place_for_script(f, map_location), *arguments, **options)
+    return scripts.redirected(loaded)
+
+
+def _place_for_script(file: Any, map_location: Any) -> Any:
+    """TorchScript takes one device for the whole file."""
+    was_on_cuda = map_location is None and b"cuda:" in (_pickles_of_a_script(file) or b"")
+    return real("cuda" if was_on_cuda else map_location)
+
+
+def _pickles_of_a_script(file: Any) -> bytes | None:
+    """None if it is no TorchScript archive. If it is no checkpoint either, torch will say so."""
+    errors = (OSError, AttributeError, zipfile.BadZipFile)
+    with suppress(*errors), _rewound(file), zipfile.ZipFile(file) as archive:
+        pickles = [name for name in archive.namelist() if name.endswith(".pkl")]
+        if any(name.endswith("/constants.pkl") for name in pickles):
+            return b"".join(map(archive.read, pickles))
+    return None
+
+
+@contextmanager
+def _rewound(file: Any) -> Iterator[None]:
+    position = file.tell() if hasattr(file, "read") else None
+    try:
+        yield
+    finally:
+        if position is not None:
+            file.seek(position)

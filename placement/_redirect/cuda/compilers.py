@@ -1,0 +1,40 @@
+"""`torch.compile` with the vendor's compiler, and extensions that need NVIDIA's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from placement._redirect.target import target
+
+__tracebackhide__ = True
+
+BUILDERS = ("load", "load_inline", "CUDAExtension")  # of `torch.utils.cpp_extension`
+_FOR_CUDA = ("inductor", "cudagraphs")
+
+
+def compile_for_the_vendor(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    vendors = target.backend.compile_options
+    if "backend" in vendors and options.get("backend", "inductor") in _FOR_CUDA:
+        # A mode and options are inductor's.
+        kept = {name: value for name, value in options.items() if name not in ("mode", "options")}
+        options = {**vendors, **kept, "backend": vendors["backend"]}
+    return function(*arguments, **options)
+
+
+def build(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    sources = options.get("sources", arguments[1] if len(arguments) > 1 else ())
+    paths = [sources] if isinstance(sources, (str, os.PathLike)) else sources
+    if function.__name__ == "load_inline":
+        needs_it = options.get("cuda_sources", arguments[2] if len(arguments) > 2 else None)
+    elif function.__name__ == "load":
+        needs_it = any(os.fspath(path).endswith((".cu", ".cuh")) for path in paths)
+    else:
+        needs_it = True
+    if needs_it:
+        target.refuse(
+            "An extension built from .cu files",
+            "Choose the program's plain PyTorch path, or port the kernel with placement.kernels.",
+        )
+    return function(*arguments, **options)

@@ -1,0 +1,166 @@
+"""`to`, `cuda` and the other methods that move a tensor or a module, or ask where it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module, Parameter
+
+from placement._redirect import steps
+from placement._redirect.devices import HOST, DeviceClass, as_cuda, current_stand_in, real
+from placement._redirect.host import sides
+from placement._redirect.target import target
+from placement._redirect.tracing import untraced
+
+__tracebackhide__ = True
+
+_T = TypeVar("_T")
+DOUBLES = (torch.float64, torch.complex128)
+
+
+@untraced
+def has_streams() -> bool:
+    """Without them, there is no pinned memory either, and a copy that doesn't wait is unsafe."""
+    return target.backend.has_streams and target.is_available() and target.device().async_is_safe
+
+
+@untraced
+def lacks_float64(device: torch.device) -> bool:
+    return as_cuda(device)[0] and not target.device().has_float64
+
+
+def is_cuda(tensor: Tensor) -> bool:
+    device = tensor.device
+    return as_cuda(device)[0] and (device.type != "cpu" or sides.side_of(tensor) != sides.ON_HOST)
+
+
+def device_of(tensor: Tensor) -> torch.device:
+    if not target.is_the_host or is_dynamo_compiling() or tensor.device.type != "cpu":
+        return tensor.device
+    return current_stand_in() if is_cuda(tensor) else HOST
+
+
+def to(owner: Any, move: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """`move` is the owner's own `to`."""
+    dtype: Any
+    if arguments and isinstance(arguments[0], Tensor):
+        device, dtype = device_of(arguments[0]), arguments[0].dtype
+    else:
+        device = real(arguments[0] if arguments else options.get("device"))
+        dtype = options.get("dtype", arguments[1] if len(arguments) > 1 else None)
+        if arguments:
+            arguments = (device, *arguments[1:])
+        elif "device" in options:
+            options["device"] = device
+    if not isinstance(device, (str, DeviceClass)) or not target.is_used:
+        return move(*arguments, **options)
+    if options.get("non_blocking") and not has_streams():
+        options["non_blocking"] = False
+    elif len(arguments) == 3 and arguments[2] is True and not has_streams():
+        arguments = arguments[:2]
+    if isinstance(owner, Tensor):
+        return _move_tensor(owner, partial(move, *arguments, **options), device, dtype)
+    if isinstance(owner, Module) and not is_dynamo_compiling():
+        return _move_module(owner, partial(move, *arguments, **options), device)
+    return move(*arguments, **options)
+
+
+def _move_tensor(tensor: Tensor, move: Callable[[], Tensor], device: Any, dtype: Any) -> Tensor:
+    dtype = dtype if isinstance(dtype, torch.dtype) else tensor.dtype
+    if dtype in DOUBLES and isinstance(device, DeviceClass) and lacks_float64(device):
+        return by_the_manager(tensor.to(dtype) if tensor.is_cpu else tensor, device)
+    if steps.clock.is_needed and str(device) == "cpu":
+        steps.read(tensor)
+    side = sides.side_named(device)
+    return sides.crossed(tensor, move(), side) if side else move()
+
+
+def by_the_manager(thing: _T, device: torch.device) -> _T:
+    """Which makes float32 of float64 where it must, with a warning."""
+    from placement.manager import to_device
+
+    return to_device(thing, device)
+
+
+def _move_module(module: Module, move: Callable[[], Any], device: Any) -> Any:
+    parts = (part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule))
+    tables = [part._parameters for part in parts]
+    before = [(table, name, old) for table in tables for name, old in table.items()]
+    if isinstance(device, DeviceClass) and lacks_float64(device):
+        module._apply(lambda each: by_the_manager(each, device) if each.dtype in DOUBLES else each)
+    result = move()
+    if side := sides.side_named(device):
+        sides.cross_in_place(module, side)
+    else:
+        _keep_parameters(module, before)
+    return result
+
+
+def _keep_parameters(module: Module, before: list[tuple[Any, str, Any]]) -> None:
+    """On some devices torch replaces them, which unties weights and leaves an optimizer stale."""
+    from placement._move.parameters import give_data, renew_rnn_weights
+
+    replaced = [
+        (table, name, old, new)
+        for table, name, old in before
+        if type(new := table.get(name)) is Parameter and old is not None
+        if new is not old and new.device != old.device
+    ]
+    kept: dict[int, Tensor] = {}
+    for table, name, old, new in replaced:
+        if id(old) not in kept:
+            kept[id(old)] = old if give_data(old, new.data) else new
+            kept[id(old)].grad = new.grad
+        table[name] = kept[id(old)]
+    if replaced:
+        renew_rnn_weights(module.modules())
+
+
+def cuda(
+    owner: Any,
+    move: Callable[..., Any],
+    /,
+    device: Any = None,
+    non_blocking: bool = False,
+    **options: Any,
+) -> Any:
+    """`move` is the owner's `to`."""
+    if non_blocking:
+        options["non_blocking"] = True
+    return to(owner, move, "cuda" if device is None else device, **options)
+
+
+def cpu(owner: Any, move: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    if not target.is_used or (isinstance(owner, Module) and is_dynamo_compiling()):
+        return move(*arguments, **options)
+    if isinstance(owner, Tensor):
+        return _move_tensor(owner, partial(move, *arguments, **options), HOST, None)
+    return _move_module(owner, partial(move, *arguments, **options), HOST)
+
+
+def numpy(tensor: Tensor, *, force: bool = False) -> Any:
+    return (cpu(tensor, tensor.cpu) if force else tensor).numpy(force=force)
+
+
+def get_device(tensor: Tensor) -> int:
+    return (as_cuda(tensor.device)[1] or 0) if is_cuda(tensor) else tensor.get_device()
+
+
+def pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
+    if has_streams():
+        return tensor.pin_memory()
+    return tensor if sides.is_as_if_pinned(tensor) else sides.as_if_pinned(tensor.clone())
+
+
+def is_pinned(tensor: Tensor, device: Any = None) -> bool:
+    return tensor.is_pinned() if has_streams() else sides.is_as_if_pinned(tensor)
+
+
+def record_stream(tensor: Tensor, stream: Any) -> None:
+    if has_streams():
+        tensor.record_stream(stream)

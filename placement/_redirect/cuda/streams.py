@@ -1,0 +1,118 @@
+"""`torch.cuda`'s streams and events. Where the device has none, all work is in one queue."""
+
+from __future__ import annotations
+
+import time
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+
+from placement._redirect.cuda.classes import stand_in
+from placement._redirect.cuda.moves import has_streams
+from placement._redirect.devices import index_in, real
+from placement._redirect.target import target
+
+__tracebackhide__ = True
+
+
+class _Event:
+    def __init__(self, enable_timing: bool = False, *_: Any, **__: Any) -> None:
+        self._is_timing = enable_timing
+        self._time: float | None = None
+
+    def record(self, stream: Any = None) -> None:
+        if self._is_timing:
+            self.synchronize()
+            self._time = time.perf_counter()
+
+    def elapsed_time(self, end_event: _Event) -> float:
+        if self._time is None or end_event._time is None:
+            raise RuntimeError("Both events must have enable_timing=True, and be recorded.")
+        return (end_event._time - self._time) * 1000
+
+    def wait(self, stream: Any = None) -> None:
+        pass
+
+    def query(self) -> bool:
+        self.synchronize()
+        return True
+
+    def synchronize(self) -> None:
+        target.device().synchronize()
+
+
+class _Stream:
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        self.device, self.priority = real("cuda" if device is None else device), priority
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        event = event or _Event()
+        event.record(self)
+        return event
+
+    def __enter__(self) -> _Stream:
+        _entered.append(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _entered.remove(self)
+
+    wait_stream = wait_event = _Event.wait
+    query, synchronize = _Event.query, _Event.synchronize
+
+
+_entered: list[_Stream] = []
+
+
+def _make_stream(device: Any = None, priority: int = 0, **options: Any) -> Any:
+    if not has_streams():
+        return _Stream(device, priority)
+    chosen = target.use(index_in(device))
+    _remember_the_default(chosen.index)
+    return chosen.streams.Stream(chosen.torch_device, priority=priority, **options)
+
+
+def _make_event(*arguments: Any, **options: Any) -> Any:
+    options |= zip(("enable_timing", "blocking", "interprocess"), arguments, strict=False)
+    return (target.backend.module.Event if has_streams() else _Event)(**options)
+
+
+@cache
+def _remember_the_default(index: int) -> Any:
+    """It is the current one until the program has made another."""
+    module = target.backend.module
+    return getattr(module, "default_stream", module.current_stream)(index)
+
+
+@cache
+def _only_stream() -> _Stream:
+    return _Stream()
+
+
+def default_stream(device: Any = None) -> Any:
+    index = target.use(index_in(device)).index
+    return _remember_the_default(index) if has_streams() else _only_stream()
+
+
+def current_stream(device: Any = None) -> Any:
+    chosen = target.use(index_in(device))
+    return chosen.current_stream() if has_streams() else [_only_stream(), *_entered][-1]
+
+
+def stream(stream: Any) -> Any:
+    if stream is None:
+        return nullcontext()
+    return target.backend.module.stream(stream) if has_streams() else stream
+
+
+def set_stream(stream: Any) -> None:
+    if has_streams():
+        target.backend.module.set_stream(stream)
+
+
+Stream = stand_in(
+    "torch.cuda.Stream", _make_stream, lambda v: isinstance(v, (_Stream, torch.Stream))
+)
+Event = stand_in("torch.cuda.Event", _make_event, lambda v: isinstance(v, (_Event, torch.Event)))

@@ -1,0 +1,147 @@
+"""Turns the program's spellings of a device into the real one, and the real one back."""
+
+from __future__ import annotations
+
+import operator
+import re
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from placement._redirect.target import target
+from placement._redirect.tracing import untraced
+
+__tracebackhide__ = True
+
+DeviceClass = torch._C.device
+# With the CPU as the device, only identity tells `torch.device("cpu")` from one made for "cuda".
+HOST = torch.device("cpu")
+_made: dict[tuple[int | None, torch.device], torch.device] = {}
+_index_by_identity: dict[int, int | None] = {}
+
+
+def names_cuda(value: Any) -> bool:
+    """As a string, an index, or one of torch's own devices of that type."""
+    if isinstance(value, str):
+        return value == "cuda" or (value.startswith("cuda:") and value[5:].isdecimal())
+    if isinstance(value, DeviceClass):
+        return bool(value.type == "cuda")
+    return _is_an_index(value)
+
+
+def _is_an_index(value: Any) -> bool:
+    return isinstance(value, (int, Integral)) and not isinstance(value, bool) and int(value) >= 0
+
+
+def index_in(value: Any) -> int | None:
+    """For an argument of `torch.cuda`'s functions. None is the current device."""
+    if value is None:
+        return None
+    if isinstance(value, Integral):
+        return int(value)
+    device = torch.device(value) if isinstance(value, str) else value
+    if id(device) in _index_by_identity:
+        return _index_by_identity[id(device)]
+    if device.type == "cuda":
+        return device.index
+    if device is HOST or device.type != target.backend.device_type:
+        raise ValueError(f"Expected a cuda device, but got: {value}")
+    return target.index_of(device)
+
+
+def real(value: Any) -> Any:
+    """The device to put something on. What does not mean the device comes back as it is."""
+    if is_dynamo_compiling():
+        value = operator.index(value) if _is_an_index(value) else value  # it may be symbolic
+    elif type(value) is str or (type(value) is DeviceClass and id(value) in _index_by_identity):
+        answers, key = target.answers(), value if type(value) is str else id(value)
+        if key in answers:
+            return answers[key]
+        if type(value) is not str or names_cuda(value):
+            return answers.setdefault(key, _real(value))
+    if isinstance(value, DeviceClass):
+        return value if value is HOST else _real(value)
+    return _real(value) if names_cuda(value) else value
+
+
+@untraced
+def _real(value: Any) -> Any:
+    if id(value) in _index_by_identity or names_cuda(value):
+        index = index_in(value)
+        return _standing_for(index, target.use(index).torch_device)
+    if not target.is_used and is_the_targets(value):
+        target.use(target.index_of(value))
+    return value
+
+
+def _standing_for(index: int | None, device: torch.device) -> torch.device:
+    if (index, device) not in _made:
+        made = _made[index, device] = torch.device(str(device))
+        _index_by_identity[id(made)] = index
+    return _made[index, device]
+
+
+@untraced
+def make_device(*arguments: Any, **options: Any) -> torch.device:
+    """`torch.device`. As on CUDA, one that is not there is an error only when it is used."""
+    given = [*arguments, *options.values()]
+    if len(given) == 1 and isinstance(given[0], DeviceClass):
+        return given[0]
+    if len(given) == 1 and _is_an_index(given[0]):
+        arguments, options = ("cuda", int(given[0])), {}
+    device = torch.device(*arguments, **options)
+    if device.type != "cuda":
+        return HOST if device == HOST else device
+    if device.index is None and target.is_available():
+        return _standing_for(None, torch.device(target.backend.device_type))
+    if (device.index or 0) < target.count():
+        return _standing_for(device.index, target.device(device.index).torch_device)
+    return device
+
+
+def is_the_targets(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return id(device) in _index_by_identity or (
+            target.is_the_host and target.is_used and device is not HOST
+        )
+    return device.type != "meta" and device.type == target.backend.device_type
+
+
+def current_stand_in() -> torch.device:
+    """With the CPU as the device: what `x.device` gives for a tensor that is on it."""
+    return _standing_for(target.current(), HOST)
+
+
+@untraced
+def real_type(name: Any) -> Any:
+    """For an argument such as autocast's `device_type`."""
+    is_cuda = isinstance(name, str) and re.fullmatch(r"cuda(:\d+)?", name)
+    return target.backend.device_type if is_cuda else name
+
+
+@untraced
+def as_cuda(device: torch.device) -> tuple[bool, int | None]:
+    """Whether the program takes it for a CUDA device, and with which index."""
+    return (True, index_in(device)) if is_the_targets(device) else (False, None)
+
+
+def spelled(value: Any) -> Any:
+    """What `str` is given."""
+    if type(value) is not DeviceClass or value is HOST:
+        return value
+    is_cuda, index = as_cuda(value)
+    return ("cuda" if index is None else f"cuda:{index}") if is_cuda else value
+
+
+def as_default(value: Any) -> Any:
+    """With no index, the default device follows the current card."""
+    device = real(value)
+    is_current = isinstance(device, DeviceClass) and as_cuda(device) == (True, None)
+    return make_device("cuda") if is_current else device
+
+
+def entered(value: Any) -> Any:
+    """`with device:` makes it the default one."""
+    return as_default(value) if isinstance(value, DeviceClass) else value

@@ -1,0 +1,160 @@
+"""Hands the real device to torch and to installed libraries. The program's code keeps `cuda`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from placement._redirect.cuda import moves
+from placement._redirect.devices import DeviceClass, names_cuda, real, real_type
+from placement._redirect.hooks.callee import library_of, uses_torch
+from placement._redirect.host import sides
+from placement._redirect.rewrite.marks import DEVICE_PARAMETERS, KEYWORDS
+from placement._redirect.target import target
+from placement._redirect.tracing import untraced
+
+__tracebackhide__ = True
+
+_known_parameters: dict[object, tuple[list[str], set[str]]] = {}
+
+
+def prepared(function: Any, arguments: Any, options: dict[str, Any]) -> Callable[[], Any]:
+    if not (_any_may_be_a_device(arguments) or any([name in KEYWORDS for name in options])):  # noqa: C419
+        return partial(function, *arguments, **options)
+    if not (module := library_of(function)):
+        return partial(function, *arguments, **options)
+    arguments, options = _translated(function, module, arguments, options)
+    is_pinned = options.get("pin_memory") is True and uses_torch(module)
+    if is_pinned and not moves.has_streams():
+        return partial(_as_if_pinned, function, arguments, {**options, "pin_memory": False})
+    device = options.get("device")
+    if isinstance(device, (str, DeviceClass)) and module.partition(".")[0] == "torch":
+        return _factory(function, arguments, options)
+    return partial(function, *arguments, **options)
+
+
+def _any_may_be_a_device(arguments: Any) -> bool:
+    return any([isinstance(each, (str, int, DeviceClass)) for each in arguments])  # noqa: C419
+
+
+def _parameters(function: Any, module: str) -> tuple[list[str], set[str]]:
+    """Those that can be given by position, and all. They are kept by name, to hold no object."""
+    name = getattr(function, "__qualname__", None)
+    key = module, name, type(function)
+    if name is None or key not in _known_parameters:
+        try:
+            every = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):
+            every = []
+        by_position = [each.name for each in every if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        _known_parameters[key] = by_position, {each.name for each in every}
+    return _known_parameters[key]
+
+
+def translated(function: Any, arguments: Any, options: Any) -> tuple[Any, Any]:
+    if module := library_of(function):
+        return _translated(function, module, arguments, options)
+    return arguments, options
+
+
+def _translated(function: Any, module: str, arguments: Any, options: Any) -> tuple[Any, Any]:
+    if is_dynamo_compiling() or (module == "torch" and type(function) is BuiltinFunctionType):
+        if module != "torch" and not uses_torch(module):
+            return arguments, options
+        named = {name: _value_for(name, value, module) for name, value in options.items()}
+        return arguments, named
+    by_position, declared = _parameters(function, module)
+    # `checkpoint(own_function, device="cuda")` only passes it on.
+    passes_on = bool(arguments) and callable(arguments[0])
+    # A library's configuration keeps whatever it is given.
+    keeps = isinstance(function, type) and not issubclass(function, torch.nn.Module)
+    takes_any = not passes_on and not (keeps and module.partition(".")[0] != "torch")
+
+    def value_for(name: str, value: Any) -> Any:
+        if name not in KEYWORDS:
+            return value
+        if name in declared and isinstance(value, str):
+            return _value_for(name, value, module)
+        is_meant = (name in declared or takes_any) and uses_torch(module)
+        return _value_for(name, value, module) if is_meant else value
+
+    first = [value_for(name, value) for name, value in zip(by_position, arguments, strict=False)]
+    named = {name: value_for(name, value) for name, value in options.items()}
+    return (*first, *arguments[len(first) :]), named
+
+
+def _value_for(name: str, value: Any, module: str) -> Any:
+    if name in ("device_type", "pin_memory_device"):
+        return real_type(value)
+    if name == "device_map" and isinstance(value, dict):
+        return {part: _value_for("device", place, module) for part, place in value.items()}
+    if name in DEVICE_PARAMETERS:
+        device = real(value)
+        is_text = isinstance(value, str) and module.partition(".")[0] != "torch"
+        return _as_text(device, value) if is_text and names_cuda(value) else device
+    if name in ("fused", "capturable") and value is True and module.startswith("torch.optim"):
+        return False if name == "capturable" else _has_fused_optimizers() or None
+    return value
+
+
+@untraced
+def _as_text(device: torch.device, written: str) -> str:
+    """Libraries compare it with "mps" or "xpu", so it gains an index only where it must."""
+    return device.type if written == "cuda" and not device.index else str(device)
+
+
+@untraced
+def _has_fused_optimizers() -> bool:
+    """Without them, torch's default does the same arithmetic."""
+    from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
+
+    kind = target.backend.device_type
+    return kind in _get_fused_kernels_supported_devices() and bool(
+        torch._C._dispatch_has_kernel_for_dispatch_key(
+            "aten::_fused_adam_", torch._C._dispatch_key_for_device(kind)
+        )
+    )
+
+
+def _as_if_pinned(function: Any, arguments: Any, options: Any) -> Any:
+    return sides.as_if_pinned(function(*arguments, **options))
+
+
+def _factory(function: Any, arguments: Any, options: dict[str, Any]) -> Callable[[], Any]:
+    device = options["device"]
+    if side := sides.side_named(device):
+        return partial(_make_on, side, function, arguments, options)
+    is_from_data = function is torch.tensor or _may_share_data(function)
+    may_be_double = is_from_data or options.get("dtype") in moves.DOUBLES
+    if may_be_double and isinstance(device, DeviceClass) and moves.lacks_float64(device):
+        return partial(_make_and_narrow, function, arguments, options)
+    return partial(function, *arguments, **options)
+
+
+def _may_share_data(function: Any) -> bool:
+    return function is torch.as_tensor or function is torch.asarray
+
+
+def _make_on(side: str, function: Any, arguments: Any, options: Any) -> Any:
+    made = function(*arguments, **options)
+    if _may_share_data(function):
+        return sides.crossed(made, made, side)
+    if not is_dynamo_compiling():
+        sides.put(made, side)
+    return made
+
+
+def _make_and_narrow(function: Any, arguments: Any, options: Any) -> Any:
+    on_host = function(*arguments, **{**options, "device": "cpu"})
+    if not isinstance(on_host, Tensor):
+        return moves.to(on_host, on_host.to, options["device"])
+    is_new = on_host.is_leaf and on_host.requires_grad and options.get("requires_grad")
+    made = moves.by_the_manager(on_host.detach() if is_new else on_host, options["device"])
+    return made.requires_grad_() if is_new else made

@@ -1,0 +1,70 @@
+"""Decides whose a method such as `to` or `cuda` is, and so whether it needs a stand-in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module, Parameter
+
+from placement._redirect.cuda import checkpoints, moves, tensor_types
+from placement._redirect.hooks.callee import library_of, library_of_a_member, uses_torch
+
+__tracebackhide__ = True
+
+_OF_A_TENSOR: dict[str, Callable[..., Any]] = {
+    "get_device": moves.get_device,
+    "pin_memory": moves.pin_memory,
+    "is_pinned": moves.is_pinned,
+    "record_stream": moves.record_stream,
+    "numpy": moves.numpy,
+}
+_STORAGES = (torch.UntypedStorage, torch.TypedStorage)
+
+
+def stand_in(owner: Any, name: str, found: Any) -> Callable[..., Any] | None:
+    """`found` is the owner's attribute of that name. None where it is to be called as it is."""
+    if type(owner) is Tensor or type(owner) is Parameter:
+        return _bound(owner, name, found)
+    if isinstance(owner, type):
+        is_torchs = issubclass(owner, (Tensor, Module)) and library_of_a_member(owner, name)
+        return partial(_call_unbound, name, found) if is_torchs else None
+    if is_dynamo_compiling() and isinstance(owner, (Tensor, Module)):
+        return _bound(owner, name, found) if library_of_a_member(type(owner), name) else None
+    if not (callable(found) and uses_torch(library_of(found))):
+        return None
+    if type(owner) is super:
+        return _bound(found.__self__, name, found, is_inherited=True)
+    return _bound(owner, name, found)
+
+
+def _bound(
+    owner: Any, name: str, found: Any, is_inherited: bool = False
+) -> Callable[..., Any] | None:
+    if name == "to":
+        return partial(moves.to, owner, found)
+    if name == "cuda":
+        if isinstance(owner, _STORAGES):
+            return partial(checkpoints.cuda_storage, owner)
+        # torch's own `cuda` does not call a subclass's `to`, which may itself call `cuda`.
+        if isinstance(owner, Module) and (is_inherited or type(owner).cuda is Module.cuda):
+            return partial(moves.cuda, owner, partial(Module.to, owner))
+        has_to = isinstance(owner, Tensor) or hasattr(owner, "to")
+        return partial(moves.cuda, owner, owner.to) if has_to else None
+    if not isinstance(owner, (Tensor, Module)):
+        return None
+    if name == "cpu":
+        return partial(moves.cpu, owner, found)
+    if name == "type":
+        return partial(tensor_types.type_of, owner, found)
+    return partial(_OF_A_TENSOR[name], owner) if isinstance(owner, Tensor) else None
+
+
+def _call_unbound(name: str, function: Any, owner: Any, /, *arguments: Any, **options: Any) -> Any:
+    found = partial(function, owner)
+    ours = _bound(owner, name, found, is_inherited=True)
+    return (found if ours is None else ours)(*arguments, **options)

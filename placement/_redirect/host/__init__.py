@@ -1,0 +1,1 @@
+"""All that is special about the CPU as the device."""

@@ -1,0 +1,1 @@
+"""Changes a program's syntax as it loads. Nothing here imports torch."""

@@ -1,0 +1,90 @@
+"""`compile`, `exec` and `eval`, with the rewrite. This module imports no torch."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import copy
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any
+
+from placement._redirect.rewrite import files, names
+from placement._redirect.rewrite.tree import rewrite
+
+__tracebackhide__ = True
+
+
+def compile_own(
+    source: Any,
+    filename: Any,
+    mode: str,
+    flags: int = 0,
+    dont_inherit: bool = True,
+    optimize: int = -1,
+    **options: Any,
+) -> Any:
+    tree: Any
+    if isinstance(source, ast.AST):
+        tree = copy.deepcopy(source)
+    else:
+        tree = compile(source, filename, mode, flags | ast.PyCF_ONLY_AST, True, **options)
+    if not flags & ast.PyCF_ONLY_AST:
+        rewrite(tree)
+    return compile(tree, filename, mode, flags, True, optimize)
+
+
+def compile_if_own(source: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
+    """For a tool that compiles the program's files by itself."""
+    is_own = files.is_to_be_rewritten(os.fsdecode(filename))
+    return (compile_own if is_own else _compile)(source, filename, *arguments, **options)
+
+
+def _compile(
+    source: Any, filename: Any, mode: str, flags: int = 0, dont_inherit: bool = True, **options: Any
+) -> Any:
+    return compile(source, filename, mode, flags, True, **options)
+
+
+def prepared(
+    caller: FrameType, function: Callable[..., Any], /, *arguments: Any, **options: Any
+) -> Callable[[], Any]:
+    """One of the three, ready to be called from `caller`, whose variables and futures it uses."""
+    inherited = caller.f_code.co_flags & __future__.annotations.compiler_flag
+    if function is compile:
+        return partial(_compile_inheriting, inherited, *arguments, **options)
+    if not arguments:
+        return partial(function, **options)
+    code, *scopes = arguments
+    if isinstance(code, (str, bytes)):
+        blanks: Any = " \t" if isinstance(code, str) else b" \t"
+        text = code.lstrip(blanks) if function is eval else code
+        code = compile_own(text, "<string>", function.__name__, inherited)
+    variables = scopes[0] if scopes else options.get("globals")
+    if isinstance(variables, dict) and isinstance(code, CodeType) and _lacks_our_names(variables):
+        names.share_with(variables)
+    return partial(function, code, *scopes, **options)
+
+
+def _compile_inheriting(
+    inherited: int,
+    /,
+    source: Any,
+    filename: Any,
+    mode: str,
+    flags: int = 0,
+    dont_inherit: bool = False,
+    *arguments: Any,
+    **options: Any,
+) -> Any:
+    flags |= 0 if dont_inherit else inherited
+    return compile_own(source, filename, mode, flags, True, *arguments, **options)
+
+
+def _lacks_our_names(variables: dict[str, Any]) -> bool:
+    usual = sys.modules["builtins"]
+    given = variables.get("__builtins__", usual)
+    return given is not usual and given is not vars(usual)

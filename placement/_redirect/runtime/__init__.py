@@ -1,5 +1,0 @@
-"""What rewritten code calls, once torch is there.
-
-`torch.compile` traces much of it, so it stays plain. It loads as `import torch` ends, perhaps in
-the middle of importing one of our own modules, so it imports the other rooms only inside functions.
-"""

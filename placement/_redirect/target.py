@@ -1,0 +1,198 @@
+"""The device that stands for CUDA, and how the program's indices map to its own."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+from itertools import takewhile
+from typing import TYPE_CHECKING, NoReturn
+
+import torch
+
+from placement._errors import DeviceUnavailableError, PlacementError
+from placement._redirect.rewrite import files
+
+if TYPE_CHECKING:
+    from placement._core.device import Backend, Device
+
+__tracebackhide__ = True
+
+VISIBILITY = "CUDA_VISIBLE_DEVICES"
+SPAWNED = "_PLACEMENT_SPAWNED"  # how many processes `torch.multiprocessing.spawn` has started
+
+
+class Target:
+    """Finds the backend when it is first asked, since the program may set variables until then."""
+
+    def __init__(self) -> None:
+        self.on_use: list[Callable[[], None]] = []
+        self.is_used = False
+        self.is_the_host = False  # false until the backend has been found
+        self.has_missed_a_seed = False
+        self._fixed: list[Device] | None = None
+        self._this_thread = threading.local()
+
+    @cached_property
+    def backend(self) -> Backend:
+        from placement._select.chooser import global_chooser
+
+        known = set(vars(torch))
+        with files.finding_the_vendor():
+            backend = global_chooser.default_backend()
+            self.is_the_host = backend.device_type == "cpu"
+            if self.is_the_host:
+                global_chooser.device(None)  # warns if there is hardware that torch cannot use
+        # `torch.manual_seed` cannot reach a device whose package has not been loaded.
+        if not self.is_the_host and (self.has_missed_a_seed or backend.device_type not in known):
+            global_chooser.seed_devices(torch.initial_seed())
+        return backend
+
+    @property
+    def is_found(self) -> bool:
+        return "backend" in vars(self)
+
+    def devices(self) -> list[Device]:
+        """In the program's order. As on CUDA, the variable counts until the first use."""
+        if self._fixed is not None:
+            return self._fixed
+        from placement._select.chooser import global_chooser
+
+        backend = self.backend
+        with files.finding_the_vendor(), global_chooser.registry() as registry:
+            devices = registry.accelerators if backend is registry.backend else backend.devices
+            host = registry.cpu
+        listed = None if VISIBILITY in backend.clues.visibility else os.environ.get(VISIBILITY)
+        if self.is_the_host:  # whichever card is named, the CPU stands for it
+            is_hidden = listed is not None and listed.strip()[:1] in ("", "-")
+            return [] if is_hidden else [host]
+        if listed is None:
+            return devices
+        return [devices[index] for index in visible_indices(listed, len(devices))]
+
+    def count(self) -> int:
+        if not self._rank_has_one_device():
+            return len(self.devices())
+        if self.is_the_host and not self.devices():
+            return 0
+        return _local_ranks()
+
+    def is_available(self) -> bool:
+        is_too_early_to_count = self.backend.counting_starts_it and VISIBILITY not in os.environ
+        return is_too_early_to_count or bool(self.devices())
+
+    def _rank_has_one_device(self) -> bool:
+        """Under a launcher, on the CPU and wherever the stack gives each process its device."""
+        return (self.backend.binds_one_device or self.is_the_host) and _local_ranks() > 1
+
+    def device(self, index: int | None = None) -> Device:
+        """The one that `cuda:index` means; with None, the current one."""
+        index, devices = self.current() if index is None else index, self.devices()
+        if 0 <= index < len(devices) and not self.backend.binds_one_device:
+            return devices[index]
+        if not 0 <= index < self.count():
+            self._refuse_index(index)
+        if self.is_the_host or not self._rank_has_one_device():
+            return devices[0 if self.is_the_host else index]
+        from placement._select.chooser import global_chooser
+
+        return global_chooser.device(None)
+
+    def start(self, index: int | None = None) -> Device:
+        """`device`, once this thread's current one is among those that the program sees."""
+        if not hasattr(self._this_thread, "index"):
+            from placement._select.chooser import global_chooser
+
+            global_chooser.destination(self.device(index).torch_device)
+            current = self.current()
+            self._fixed = list(self.devices())
+            self.make_current(current)
+        return self.device(index)
+
+    def use(self, index: int | None = None) -> Device:
+        """`device`, for putting something there."""
+        device = self.start(index)
+        device.is_in_use = True
+        if not self.is_used:
+            self.is_used = True
+            for listener in self.on_use:
+                listener()
+        return device
+
+    def answers(self) -> dict[object, torch.device]:
+        """A place to keep devices by their spelling, while this card is the current one."""
+        try:
+            read_current, by_current = self._this_thread.answers
+            return by_current[read_current()]  # type: ignore[no-any-return]
+        except AttributeError:
+            return {}
+
+    def has_held_tensors(self) -> bool:
+        has_started = self.is_found and self.backend.call("is_initialized")
+        return bool(has_started) and any(device.peak_memory() for device in self.backend.devices)
+
+    def current(self) -> int:
+        chosen: int | None = getattr(self._this_thread, "index", None)
+        if len(self.backend.devices) < 2 or self._rank_has_one_device():
+            return chosen or 0
+        real = self.backend.current_index()  # a library may have set it
+        return (self._position(real) or 0) if real or chosen is not None else 0
+
+    def make_current(self, index: int) -> None:
+        device = self.device(index)
+        if len(self.backend.devices) > 1:
+            device.make_current()
+        self._this_thread.index = index
+        if not self.backend.binds_one_device:  # which may happen at any time
+            read_current = self.backend.index_reader() if len(self.backend.devices) > 1 else int
+            self._this_thread.answers = read_current, defaultdict(dict)
+
+    def index_of(self, device: torch.device) -> int | None:
+        """The program's index for one of the real devices."""
+        if self.is_the_host or self._rank_has_one_device():
+            return self.current()
+        return None if device.index is None else self._position(device.index)
+
+    def _position(self, real: int) -> int | None:
+        return next((n for n, each in enumerate(self.devices()) if each.index == real), None)
+
+    def _refuse_index(self, index: int) -> NoReturn:
+        count, listed = self.count(), os.environ.get(VISIBILITY)
+        there = f"{count} {self.backend.name} device{'s' * (count != 1)}"
+        remedy = f"Use an index below {count}"
+        if listed is not None:
+            there += f", with {VISIBILITY}={listed!r}"
+            remedy = f"{remedy}, or unset that variable" if count else "Unset that variable"
+        raise DeviceUnavailableError(
+            f"Device cuda:{index} was asked for, but this program sees {there}. {remedy}."
+        )
+
+    def refuse(self, what: str, remedy: str) -> NoReturn:
+        raise PlacementError(
+            f"{what} is only on CUDA, so `placement run` cannot give it on {self.backend.name}. "
+            f"{remedy}"
+        )
+
+
+def visible_indices(listed: str, count: int) -> list[int]:
+    """CUDA reads as far as the first entry that names no device, and rejects a repeated one."""
+    entries = (entry.strip() for entry in listed.split(","))
+    valid = takewhile(lambda entry: entry.isdecimal() and int(entry) < count, entries)
+    indices = list(map(int, valid))
+    return indices if len(set(indices)) == len(indices) else []
+
+
+def _local_ranks() -> int:
+    """How many processes a launcher has started on this machine, as far as this one can tell."""
+    from placement._select.launchers import local_size
+
+    distributed = torch.distributed
+    if spawned := local_size(os.environ) or int(os.environ.get(SPAWNED, 0)):
+        return spawned
+    is_in_a_group = distributed.is_available() and distributed.is_initialized()
+    return int(distributed.get_world_size()) if is_in_a_group else 1
+
+
+target = Target()
