@@ -85,8 +85,3 @@ def package_version(distribution: str) -> str | None:
 def same_release(version: str, other: str) -> bool:
     """Whether two versions agree in their major and minor numbers."""
     return version.split(".")[:2] == other.split(".")[:2]
-
-
-def is_among_packages(file: str) -> bool:
-    """Those of any environment: the user's home, say, or one that this one extends."""
-    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))

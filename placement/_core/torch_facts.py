@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 from torch import Tensor
 
-from placement._errors import PACKAGE_FOLDER
-
-OUR_AND_TORCHS_FOLDERS = (PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
 # For tests of type. torchada and Ascend's transfer_to_npu replace `torch.device` with a factory.
 DeviceClass = torch._C.device
 

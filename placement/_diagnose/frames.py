@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from placement._core.machine import is_among_packages
-from placement._core.torch_facts import OUR_AND_TORCHS_FOLDERS
+from placement._core.origin import Owner, origin_of
 
 
 def ipython() -> Any:
@@ -28,17 +25,11 @@ def entries(entry: TracebackType | None) -> Iterator[TracebackType]:
 def users_own(frames: list[FrameType]) -> list[FrameType]:
     """Where the whole program is installed, all but torch's and ours."""
 
-    def outside(*folders: str) -> list[FrameType]:
-        return [frame for frame in frames if not frame.f_code.co_filename.startswith(folders)]
+    def owned_by(*owners: Owner) -> list[FrameType]:
+        theirs = (each for each in frames if origin_of(each.f_code.co_filename).owner in owners)
+        return [frame for frame in theirs if not _is_the_shells(frame)]
 
-    ours = (*OUR_AND_TORCHS_FOLDERS, "<frozen ", "<eval_with_key>")  # the last is a traced graph
-    installed = (sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
-    own = [frame for frame in outside(*ours, *installed) if not _is_installed_elsewhere(frame)]
-    return own or [frame for frame in outside(*ours) if not _is_the_shells(frame)] or frames
-
-
-def _is_installed_elsewhere(frame: FrameType) -> bool:
-    return is_among_packages(frame.f_code.co_filename) or _is_the_shells(frame)
+    return owned_by(Owner.USER) or owned_by(Owner.LIBRARY) or owned_by(Owner.PYTHON) or frames
 
 
 def _is_the_shells(frame: FrameType) -> bool:

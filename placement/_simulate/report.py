@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-import sysconfig
 from contextlib import suppress
-from functools import cache
 from types import FrameType
 
-from placement._core.machine import is_among_packages
+from placement._core.origin import Owner, origin_of
 from placement._core.render import Table, as_text, format_bytes
-from placement._errors import PACKAGE_FOLDER
 from placement._job import runner
 from placement._job.job import Job
 from placement._simulate.ledger import Ledger, Tallies
@@ -44,16 +41,11 @@ def _blamed(innermost: FrameType) -> FrameType:
     return best
 
 
-@cache
 def _kind_of(file: str) -> int:
-    torch = os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
-    is_installed = is_among_packages(file)
-    is_pythons = file.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
-    if file.startswith((torch, PACKAGE_FOLDER)) or (is_pythons and not is_installed):
-        return _TORCH_OR_OURS
-    if file.startswith("<") or os.path.dirname(file) == sysconfig.get_path("scripts"):
-        return _NO_FILE
-    return _LIBRARY if is_installed else _PROGRAM
+    owner = origin_of(file).owner
+    if owner is Owner.USER:
+        return _NO_FILE if file.startswith("<") else _PROGRAM
+    return _LIBRARY if owner is Owner.LIBRARY else _TORCH_OR_OURS
 
 
 def report(job: Job, device_type: str) -> str:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from placement._core.torch_facts import OUR_AND_TORCHS_FOLDERS, is_out_of_memory
+from placement._core.origin import is_torchs_or_ours
+from placement._core.torch_facts import is_out_of_memory
 from placement._errors import PlacementError, add_to_message
 
 if TYPE_CHECKING:
@@ -36,14 +37,14 @@ def release_frames(error: BaseException) -> None:
     Unless the error may be a bug of ours, those frames also leave the traceback: they would tell
     the user nothing, and IPython complains of each one that is empty.
     """
-    kept, entry, file = [], error.__traceback__, ""
+    kept, entry, file = [], error.__traceback__, "<none>"
     while entry:
         file = entry.tb_frame.f_code.co_filename
-        if not (file.startswith(OUR_AND_TORCHS_FOLDERS) and _clear(entry.tb_frame)):
+        if not (is_torchs_or_ours(file) and _clear(entry.tb_frame)):
             kept.append(entry)
         entry = entry.tb_next
     is_expected = isinstance(error, PlacementError) or is_out_of_memory(error)
-    if kept and (is_expected or not file.startswith(OUR_AND_TORCHS_FOLDERS)):
+    if kept and (is_expected or not is_torchs_or_ours(file)):
         for entry, following in zip(kept, [*kept[1:], None], strict=True):
             entry.tb_next = following
 

@@ -1,17 +1,13 @@
-"""Tells the program's own files from installed ones. This module imports no torch."""
+"""Chooses the files to rewrite. This module imports no torch."""
 
 from __future__ import annotations
 
-import os
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
 
-from placement._errors import PACKAGE_FOLDER
+from placement._core.origin import Owner, origin_of
 
 
 class _Rewriting:
@@ -25,10 +21,12 @@ _this_thread = threading.local()
 
 
 def is_own(file: str) -> bool:
-    """Where it lies says little: a project may hold its environment, or be an editable install."""
-    module = _installed_as(os.path.abspath(file))
+    """Return True for a file of the user's, or of a package that they have named."""
+    owner, _, module = origin_of(file)
     named = tuple(f"{name}." for name in rewriting.packages)
-    return module is None or f"{module.lower()}.".startswith(named)
+    return owner is Owner.USER or (
+        owner is Owner.LIBRARY and f"{module.lower()}.".startswith(named)
+    )
 
 
 def is_to_be_rewritten(file: str) -> bool:
@@ -45,31 +43,3 @@ def finding_the_vendor() -> Iterator[None]:
         yield
     finally:
         _this_thread.finding = False
-
-
-@cache
-def _installed_as(file: str) -> str | None:
-    """The dotted name of an installed file; empty for Python's, torch's and ours."""
-    parts = Path(file).with_suffix("").parts if Path(file).name else ()
-    torch = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or PACKAGE_FOLDER)
-    if file.startswith((PACKAGE_FOLDER, os.path.join(torch, ""))):
-        return ""
-    for depth in reversed(range(1, len(parts))):
-        if parts[depth - 1] in ("site-packages", "dist-packages"):
-            return ".".join(parts[depth:])
-    if file.startswith(os.path.join(sysconfig.get_path("stdlib"), "")):
-        return ""
-    for depth in range(1, len(parts)):
-        folder = os.path.join(*parts[:depth])
-        if file[len(os.path.join(folder, "")) :].replace(os.sep, "/") in _recorded_in(folder):
-            return ".".join(parts[depth:])
-    return None
-
-
-@cache
-def _recorded_in(folder: str) -> frozenset[str]:
-    """What `pip install --target` has put there."""
-    if not any(entry and os.path.abspath(entry) == folder for entry in sys.path):
-        return frozenset()
-    records = (file.read_text(errors="replace") for file in Path(folder).glob("*.dist-info/RECORD"))
-    return frozenset(line.partition(",")[0] for text in records for line in text.splitlines())
