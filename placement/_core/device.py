@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 import torch
 
 from placement._core import machine
+from placement._core.visibility import entries_of
 from placement._dlpack import DLDeviceType
 from placement._errors import Fault, PlacementError
 from placement._info import DeviceInfo, GPUVendor, KernelBackend
@@ -197,8 +198,8 @@ class Device:
         """A name for the physical device that other processes agree on."""
         name, index = self.backend.name, self.index
         visible = [os.environ.get(variable, "") for variable in self.backend.clues.visibility]
-        for entries in reversed([value.split(",") for value in visible if value]):
-            if index >= len(entries) or not entries[index].strip().isdigit():
+        for entries in reversed([entries_of(value) for value in visible if value]):
+            if index >= len(entries) or not entries[index].isdecimal():
                 return f"{name}-{visible}-{index}"
             index = int(entries[index])
         return f"{name}-{index}"

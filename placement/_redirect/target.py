@@ -7,11 +7,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from itertools import takewhile
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
+from placement._core.visibility import visible_indices
 from placement._errors import DeviceUnavailableError, PlacementError
 from placement._redirect.rewrite import files
 
@@ -174,14 +174,6 @@ class Target:
             f"{what} is only on CUDA, so `placement run` cannot give it on {self.backend.name}. "
             f"{remedy}"
         )
-
-
-def visible_indices(listed: str, count: int) -> list[int]:
-    """CUDA reads as far as the first entry that names no device, and rejects a repeated one."""
-    entries = (entry.strip() for entry in listed.split(","))
-    valid = takewhile(lambda entry: entry.isdecimal() and int(entry) < count, entries)
-    indices = list(map(int, valid))
-    return indices if len(set(indices)) == len(indices) else []
 
 
 def _local_ranks() -> int:

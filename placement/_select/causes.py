@@ -15,6 +15,7 @@ import torch
 from placement._core import machine
 from placement._core.device import Backend
 from placement._core.render import printable
+from placement._core.visibility import entries_of
 from placement._errors import Fault, first_cause
 from placement._select.libraries import missing_library, remedy_for
 from placement.vendors.built_in import Stack
@@ -250,7 +251,7 @@ def malformed_visibility(backend: Backend) -> Fault | None:
         value = os.environ.get(variable, "")
         if value.strip().lower() in _HIDES_ALL:
             continue
-        entries = [entry.strip() for entry in value.rstrip(",").split(",")]
+        entries = entries_of(value)
         well_formed = all(re.fullmatch(f"-1|{backend.clues.visibility_entry}", e) for e in entries)
         if not well_formed or len(set(entries)) < len(entries):
             return Fault(

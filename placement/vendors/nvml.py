@@ -25,6 +25,8 @@ class Card(NamedTuple):
         return len(self.address) > 1
 
 
+from placement._core.visibility import entries_of, visible_indices
+
 _CUDA_OF_R570 = (12, 8)
 # A card that has fallen off the bus, or that this job may not open.
 _UNREADABLE = Card("", "", "", None, False, ())
@@ -135,19 +137,11 @@ def visible(all_cards: Sequence[Card], driver: tuple[int, int] | None) -> tuple[
         os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({c.name for c in listed}) < 2
     )
     value = os.environ.get("CUDA_VISIBLE_DEVICES")
-    entries = map(str, range(len(listed))) if value is None else value.split(",")
-    named = [part for card in all_cards for part in (card, *card.slices)]
-    found, is_sure = list[Card](), True
-    for entry in map(str.strip, entries):
-        if entry.isdecimal():
-            is_sure, matches = is_sure and ordinals_known, listed[int(entry) : int(entry) + 1]
-        else:
-            matches = [card for card in named if entry and card.uuid.startswith(entry)]
-        if len(matches) != 1:
-            break  # CUDA stops at the first entry that names no device
-        found += matches[0].slices or matches
-    if any(card.address and found.count(card) > 1 for card in found):
-        found = []  # as CUDA has it, a device named twice hides them all
+    named = [*listed, *(p for c in all_cards for p in (c, *c.slices) if p not in listed)]
+    chosen = [named[n] for n in visible_indices(value, len(listed), [c.uuid for c in named])]
+    found = [part for card in chosen for part in card.slices or [card]]
+    entries = entries_of(value)[: len(chosen) + 1] if value is not None else ["0"] * len(listed)
+    is_sure = ordinals_known or not any(entry.isdecimal() for entry in entries)
     slices = [card for card in found if card.is_slice]
     # With any card in MIG mode, an older driver shows one slice and nothing else.
     return slices[:1] if slices and not sees_all_slices else found, is_sure

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from placement._redirect.rewrite.tree import rewrite
-from placement._redirect.target import visible_indices
 
 
 @pytest.mark.parametrize(
@@ -38,11 +37,3 @@ def test_real_code_keeps_its_lines(name):
     tree = ast.parse(source)
     assert rewrite(tree)
     assert lines(compile(tree, name, "exec")) == lines(compile(source, name, "exec"))
-
-
-@pytest.mark.parametrize(
-    ("listed", "indices"),
-    [("1", [1]), (" 2, 0 ", [2, 0]), ("", []), ("-1", []), ("0,9,1", [0]), ("1,1", [])],
-)
-def test_visibility_is_read_as_cuda_reads_it(listed, indices):
-    assert visible_indices(listed, 3) == indices

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import uuid
 from dataclasses import dataclass
-from itertools import takewhile
 
-import torch
-
+from placement._core.visibility import visible_indices
 from placement._simulator import native
 from placement._simulator.settings import Settings
 
@@ -67,10 +66,8 @@ class Cards:
         return self._all[(self._in_use or [])[index]]
 
     def _visible(self) -> list[int]:
-        named = torch.cuda._parse_visible_devices()
-        if named and isinstance(named[0], str):
-            return torch.cuda._transform_uuid_to_ordinals(list(map(str, named)), self.uuids())
-        return list(takewhile(lambda number: number < len(self._all), map(int, named)))
+        value = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return visible_indices(value, len(self._all), self.uuids())
 
     def _configure(self, numbers: list[int]) -> None:
         native.call("configure", numbers, self._capacity, True)
