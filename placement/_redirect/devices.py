@@ -142,6 +142,10 @@ def as_default(value: Any) -> Any:
     return make_device("cuda") if is_current else device
 
 
+def set_default_device(function: Any, device: Any) -> None:
+    function(as_default(device))
+
+
 def entered(value: Any) -> Any:
     """`with device:` makes it the default one."""
     return as_default(value) if isinstance(value, DeviceClass) else value

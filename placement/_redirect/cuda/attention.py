@@ -5,16 +5,17 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from torch.nn import attention
 from torch.nn.attention import SDPBackend
 
 __tracebackhide__ = True
 
 
-def sdpa_kernel(function: Any, backends: Any, *arguments: Any, **options: Any) -> Any:
+def sdpa_kernel(backends: Any, *arguments: Any, **options: Any) -> Any:
     chosen = list(backends) if isinstance(backends, (list, tuple)) else [backends]
     if SDPBackend.MATH not in chosen:
         chosen.append(SDPBackend.MATH)
-    return function(chosen, *arguments, **options)
+    return attention.sdpa_kernel(chosen, *arguments, **options)
 
 
 def sdp_kernel(function: Any, /, *arguments: Any, **options: Any) -> Any:

@@ -10,7 +10,6 @@ from placement._redirect.target import target
 
 __tracebackhide__ = True
 
-BUILDERS = ("load", "load_inline", "CUDAExtension")  # of `torch.utils.cpp_extension`
 _FOR_CUDA = ("inductor", "cudagraphs")
 
 

@@ -2,37 +2,20 @@
 
 from __future__ import annotations
 
-import importlib
-import operator
 import sys
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
+from pkgutil import resolve_name
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.multiprocessing.spawn import spawn, start_processes
-from torch.nn.attention import sdpa_kernel
 
 from placement._redirect import devices
-from placement._redirect.cuda import (
-    amp,
-    attention,
-    checkpoints,
-    compilers,
-    generators,
-    groups,
-    namespace,
-    parallel,
-    scripts,
-    tensor_types,
-)
 from placement._redirect.hooks import attributes, libraries, methods
-from placement._redirect.rewrite import marks, sources
+from placement._redirect.rewrite import functions, marks, sources
 
 __tracebackhide__ = True
 
@@ -40,69 +23,30 @@ _MISSING = object()
 _NAMED = (FunctionType, BuiltinMethodType, type, type(cache(abs)))
 
 
-def _set_default_device(function: Any, device: Any) -> None:
-    function(devices.as_default(device))
-
-
-def _method_caller(function: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
+def method_caller(function: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
     if name not in marks.METHODS:
         return function(name, *arguments, **options)
     return lambda owner: method(owner, name, *arguments, **options)()
 
 
-# Compiled code may call these. Ours takes the place of each.
-_TRACEABLE: tuple[tuple[Any, Any], ...] = (
-    (torch.device, devices.make_device),
-    (torch.autocast, amp.autocast),
-    (sdpa_kernel, partial(attention.sdpa_kernel, sdpa_kernel)),
-    (torch.is_autocast_enabled, amp.is_autocast_enabled),
-    (torch.get_autocast_dtype, amp.get_autocast_dtype),
-    (torch.get_autocast_gpu_dtype, amp.get_autocast_dtype),
-)
-# Ours is given the function that was called, which torch or the program may have wrapped since.
-_WRAPPED: list[tuple[Any, Any]] = [
-    (torch.set_autocast_enabled, amp.set_autocast_enabled),
-    (torch.autocast.__init__, amp.init_autocast),
-    (GradScaler.__init__, amp.init_scaler),
-    (torch.Generator, generators.make_generator),
-    (torch.manual_seed, generators.seed_everything),
-    (torch.random.fork_rng, generators.fork_rng),
-    (torch.set_default_device, _set_default_device),
-    (torch.set_default_tensor_type, tensor_types.set_default_tensor_type),
-    (torch.get_device_module, namespace.get_device_module),
-    (importlib.import_module, namespace.import_module),
-    (torch.load, checkpoints.load),
-    (torch.jit.load, checkpoints.load_script),
-    (torch.jit.script, scripts.script),
-    (torch.compile, compilers.compile_for_the_vendor),
-    (nn.Module.compile, compilers.compile_for_the_vendor),
-    (nn.DataParallel.__init__, parallel.init_data_parallel),
-    (nn.parallel.data_parallel, parallel.data_parallel),
-    (nn.parallel.DistributedDataParallel.__init__, parallel.init_distributed),
-    (torch.backends.cuda.sdp_kernel, attention.sdp_kernel),
-    (torch.backends.cuda.enable_math_sdp, attention.enable_math_sdp),
-    (operator.methodcaller, _method_caller),
-    (spawn, groups.launch),
-    (start_processes, groups.launch),
-]
-if dist.is_available():
-    _WRAPPED += [
-        (dist.init_process_group, groups.init_process_group),
-        (dist.new_group, groups.new_group),
-        (dist.get_backend, groups.get_backend),
-        (dist.is_nccl_available, groups.is_nccl_available),
-        (dist.is_backend_available, groups.is_backend_available),
-        (dist.barrier, groups.barrier),
-    ]
+def _ours(path: str) -> Any:
+    module, _, name = f"placement._redirect.{path}".partition(":")
+    return getattr(import_module(module), name)
 
 
 def _full_name(function: Any) -> tuple[Any, Any]:
     return function.__module__, getattr(function, "__qualname__", None)
 
 
+def _name_at(path: str) -> tuple[Any, Any]:
+    """A module that torch has not loaded is not loaded for this. The path is then the name."""
+    module, _, name = path.partition(":")
+    return _full_name(resolve_name(path)) if module in sys.modules else (module, name)
+
+
+_TRACEABLE = tuple((resolve_name(path), _ours(ours)) for path, ours in functions.REPLACED.items())
 _IN_PLACE_OF = {id(original): ours for original, ours in _TRACEABLE}
-_AROUND = {_full_name(original): ours for original, ours in _WRAPPED}
-_AROUND |= {("torch.utils.cpp_extension", name): compilers.build for name in compilers.BUILDERS}
+_AROUND = {_name_at(path): _ours(ours) for path, ours in functions.WRAPPED.items()}
 
 
 def call(function: Any, /, *arguments: Any, **options: Any) -> Any:

@@ -9,6 +9,8 @@ import ast
 import builtins
 import re
 
+from placement._redirect.rewrite import functions
+
 DEVICE_PARAMETERS = frozenset({"device", "device_id", "device_map", "map_location", "device_type"})
 KEYWORDS = DEVICE_PARAMETERS | {
     *("device_ids", "pin_memory", "pin_memory_device", "fused", "capturable"),
@@ -18,14 +20,7 @@ METHODS = frozenset(
 )
 ATTRIBUTES = frozenset({"to", "cuda", "cpu", "is_cuda", "is_cpu", "device", "accelerator"})
 OF_A_DEVICE = frozenset({"type", "index"})
-_FUNCTIONS = frozenset(
-    """device Generator manual_seed fork_rng set_default_device set_default_tensor_type
-    get_device_module import_module load load_inline CUDAExtension compile script
-    autocast GradScaler is_autocast_enabled set_autocast_enabled get_autocast_gpu_dtype
-    get_autocast_dtype init_process_group new_group get_backend is_nccl_available
-    is_backend_available spawn start_processes data_parallel DataParallel DistributedDataParallel
-    DDP methodcaller sdpa_kernel sdp_kernel enable_math_sdp""".split()  # noqa: SIM905
-)
+_FUNCTIONS = functions.last_names()
 _OF_THE_CALLERS_FRAME = frozenset({"exec", "eval", "compile"})
 # These compile a function for something other than torch, and would not know our names.
 _OTHER_COMPILERS = frozenset({"jit", "njit", "vectorize", "guvectorize", "cfunc", "stencil"})

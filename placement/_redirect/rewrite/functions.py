@@ -1,0 +1,58 @@
+"""The functions outside `torch.cuda` that are redirected. This module imports no torch.
+
+The rewrite marks a call by the function's last name. The hooks then find both sides by these paths.
+"""
+
+from __future__ import annotations
+
+# Compiled code may call these. Ours, in `_redirect`, takes the place of each.
+REPLACED = {
+    "torch:device": "devices:make_device",
+    "torch:autocast": "cuda.amp:autocast",
+    "torch:is_autocast_enabled": "cuda.amp:is_autocast_enabled",
+    "torch:get_autocast_dtype": "cuda.amp:get_autocast_dtype",
+    "torch:get_autocast_gpu_dtype": "cuda.amp:get_autocast_dtype",
+    "torch.nn.attention:sdpa_kernel": "cuda.attention:sdpa_kernel",
+}
+# Ours is given the function that was called, which torch or the program may have wrapped since.
+WRAPPED = {
+    "torch:set_autocast_enabled": "cuda.amp:set_autocast_enabled",
+    "torch:autocast.__init__": "cuda.amp:init_autocast",
+    "torch.amp:GradScaler.__init__": "cuda.amp:init_scaler",
+    "torch:Generator": "cuda.generators:make_generator",
+    "torch:manual_seed": "cuda.generators:seed_everything",
+    "torch.random:fork_rng": "cuda.generators:fork_rng",
+    "torch:set_default_device": "devices:set_default_device",
+    "torch:set_default_tensor_type": "cuda.tensor_types:set_default_tensor_type",
+    "torch:get_device_module": "cuda.namespace:get_device_module",
+    "importlib:import_module": "cuda.namespace:import_module",
+    "operator:methodcaller": "hooks.calls:method_caller",
+    "torch:load": "cuda.checkpoints:load",
+    "torch.jit:load": "cuda.checkpoints:load_script",
+    "torch.jit:script": "cuda.scripts:script",
+    "torch:compile": "cuda.compilers:compile_for_the_vendor",
+    "torch.nn:Module.compile": "cuda.compilers:compile_for_the_vendor",
+    "torch.utils.cpp_extension:load": "cuda.compilers:build",
+    "torch.utils.cpp_extension:load_inline": "cuda.compilers:build",
+    "torch.utils.cpp_extension:CUDAExtension": "cuda.compilers:build",
+    "torch.nn:DataParallel.__init__": "cuda.parallel:init_data_parallel",
+    "torch.nn.parallel:data_parallel": "cuda.parallel:data_parallel",
+    "torch.nn.parallel:DistributedDataParallel.__init__": "cuda.parallel:init_distributed",
+    "torch.backends.cuda:sdp_kernel": "cuda.attention:sdp_kernel",
+    "torch.backends.cuda:enable_math_sdp": "cuda.attention:enable_math_sdp",
+    "torch.multiprocessing:spawn": "cuda.groups:launch",
+    "torch.multiprocessing:start_processes": "cuda.groups:launch",
+    "torch.distributed.distributed_c10d:init_process_group": "cuda.groups:init_process_group",
+    "torch.distributed.distributed_c10d:new_group": "cuda.groups:new_group",
+    "torch.distributed.distributed_c10d:get_backend": "cuda.groups:get_backend",
+    "torch.distributed.distributed_c10d:is_nccl_available": "cuda.groups:is_nccl_available",
+    "torch.distributed.distributed_c10d:is_backend_available": "cuda.groups:is_backend_available",
+    "torch.distributed.distributed_c10d:barrier": "cuda.groups:barrier",
+}
+_USUAL_ALIASES = ("DDP",)  # one file gives it, and others import it from there
+
+
+def last_names() -> set[str]:
+    """Return the names by which programs call these. A constructor goes by its class's."""
+    paths = (path.removesuffix(".__init__").replace(":", ".") for path in (*REPLACED, *WRAPPED))
+    return {*(path.rpartition(".")[2] for path in paths), *_USUAL_ALIASES}
