@@ -1,4 +1,4 @@
-"""Says whose a file is, and why. It is asked from inside an import, so it imports nothing itself."""
+"""Says whose a file is, and why. It is asked from inside an import, so asking imports nothing."""
 
 from __future__ import annotations
 

@@ -104,7 +104,7 @@ def make_device(*arguments: Any, **options: Any) -> torch.device:
 def is_the_targets(device: torch.device) -> bool:
     if device.type == "cpu":
         return id(device) in _index_by_identity or (
-            target.is_the_host and target.is_used and device is not HOST
+            target.hardware.stands_for_any_card and target.is_used and device is not HOST
         )
     return device.type != "meta" and device.type == target.backend.device_type
 

@@ -14,24 +14,16 @@ from placement._redirect.target import target
 __tracebackhide__ = True
 
 
-class _Clock:
-    is_needed = False
-    has_gone_backward = False  # since the last mark
-
-
-clock = _Clock()
-
-
 def start_if_needed() -> None:
     if target.backend.has_steps:
-        clock.is_needed = True
+        target.has_steps = True
         register_optimizer_step_post_hook(_end_step)
         names.publish(read=read, before_backward=before_backward)
 
 
 def _end_step(*_: object) -> None:
     if not is_dynamo_compiling():
-        clock.has_gone_backward = False
+        target.has_gone_backward = False
         target.backend.mark_step()
 
 
@@ -45,7 +37,7 @@ def read(value: Any) -> Any:
 def before_backward(loss: Any) -> Any:
     """For a loop that accumulates gradients, or has no optimizer."""
     if isinstance(loss, Tensor) and not is_dynamo_compiling():
-        if clock.has_gone_backward:
+        if target.has_gone_backward:
             _end_step()
-        clock.has_gone_backward = True
+        target.has_gone_backward = True
     return loss

@@ -7,12 +7,14 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 
-from placement._core.visibility import visible_indices
 from placement._errors import DeviceUnavailableError, PlacementError
+from placement._redirect.hardware import Hardware
+from placement._redirect.host.cpu import hardware_for
 from placement._redirect.rewrite import files
 
 if TYPE_CHECKING:
@@ -25,13 +27,21 @@ SPAWNED = "_PLACEMENT_SPAWNED"  # how many processes `torch.multiprocessing.spaw
 
 
 class Target:
-    """Finds the backend when it is first asked, since the program may set variables until then."""
+    """All that a redirected process remembers once it has torch.
+
+    It finds the backend when it is first asked, since the program may set variables until then.
+    """
 
     def __init__(self) -> None:
         self.on_use: list[Callable[[], None]] = []
         self.is_used = False
-        self.is_the_host = False  # false until the backend has been found
+        self.hardware = Hardware()  # an accelerator's, until the backend has been found
         self.has_missed_a_seed = False
+        self.has_steps = self.has_gone_backward = False  # the latter since the last step's end
+        self.default_type_is_cuda = False
+        self.peaks: dict[Device, int] = {}  # the most that was seen, where the stack keeps no peak
+        self.entered_streams: list[Any] = []  # where the device has none of its own
+        self.group_backends = WeakKeyDictionary[Any, str]()  # as the program knows them
         self._fixed: list[Device] | None = None
         self._this_thread = threading.local()
 
@@ -42,17 +52,19 @@ class Target:
         known = set(vars(torch))
         with files.finding_the_vendor():
             backend = global_chooser.default_backend()
-            self.is_the_host = backend.device_type == "cpu"
-            if self.is_the_host:
-                global_chooser.device(None)  # warns if there is hardware that torch cannot use
-        # `torch.manual_seed` cannot reach a device whose package has not been loaded.
-        if not self.is_the_host and (self.has_missed_a_seed or backend.device_type not in known):
-            global_chooser.seed_devices(torch.initial_seed())
+            self.hardware = hardware_for(backend)
+            # `torch.manual_seed` cannot reach a device whose package has not been loaded.
+            is_unseeded = self.has_missed_a_seed or backend.device_type not in known
+            self.hardware.on_finding(backend, is_unseeded)
         return backend
 
     @property
     def is_found(self) -> bool:
         return "backend" in vars(self)
+
+    def vendors_module(self) -> Any:
+        backend = self.backend  # first, since finding it sets the hardware
+        return self.hardware.module(backend)
 
     def devices(self) -> list[Device]:
         """In the program's order. As on CUDA, the variable counts until the first use."""
@@ -65,17 +77,12 @@ class Target:
             devices = registry.accelerators if backend is registry.backend else backend.devices
             host = registry.cpu
         listed = None if VISIBILITY in backend.clues.visibility else os.environ.get(VISIBILITY)
-        if self.is_the_host:  # whichever card is named, the CPU stands for it
-            is_hidden = listed is not None and listed.strip()[:1] in ("", "-")
-            return [] if is_hidden else [host]
-        if listed is None:
-            return devices
-        return [devices[index] for index in visible_indices(listed, len(devices))]
+        return self.hardware.visible(devices, host, listed)
 
     def count(self) -> int:
         if not self._rank_has_one_device():
             return len(self.devices())
-        if self.is_the_host and not self.devices():
+        if self.hardware.stands_for_any_card and not self.devices():
             return 0
         return _local_ranks()
 
@@ -84,8 +91,10 @@ class Target:
         return is_too_early_to_count or bool(self.devices())
 
     def _rank_has_one_device(self) -> bool:
-        """Under a launcher, on the CPU and wherever the stack gives each process its device."""
-        return (self.backend.binds_one_device or self.is_the_host) and _local_ranks() > 1
+        """Return True under a launcher, where each local rank's index means its one device."""
+        return (
+            self.backend.binds_one_device or self.hardware.stands_for_any_card
+        ) and _local_ranks() > 1
 
     def device(self, index: int | None = None) -> Device:
         """The one that `cuda:index` means; with None, the current one."""
@@ -94,8 +103,10 @@ class Target:
             return devices[index]
         if not 0 <= index < self.count():
             self._refuse_index(index)
-        if self.is_the_host or not self._rank_has_one_device():
-            return devices[0 if self.is_the_host else index]
+        if self.hardware.stands_for_any_card:
+            return devices[0]
+        if not self._rank_has_one_device():
+            return devices[index]
         from placement._select.chooser import global_chooser
 
         return global_chooser.device(None)
@@ -151,7 +162,7 @@ class Target:
 
     def index_of(self, device: torch.device) -> int | None:
         """The program's index for one of the real devices."""
-        if self.is_the_host or self._rank_has_one_device():
+        if self.hardware.stands_for_any_card or self._rank_has_one_device():
             return self.current()
         return None if device.index is None else self._position(device.index)
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from placement._core.visibility import entries_of, visible_indices
+
 
 class Card(NamedTuple):
     """A GPU, or one MIG slice of it."""
@@ -24,8 +26,6 @@ class Card(NamedTuple):
     def is_slice(self) -> bool:
         return len(self.address) > 1
 
-
-from placement._core.visibility import entries_of, visible_indices
 
 _CUDA_OF_R570 = (12, 8)
 # A card that has fallen off the bus, or that this job may not open.

@@ -25,12 +25,7 @@ def _dtype_for(asked: torch.dtype | None, is_enabled: bool) -> torch.dtype:
     if not (is_enabled and dtype.itemsize == 2 and target.is_available()):
         return dtype
     device = target.device()
-    if device.is_host and dtype is torch.float16:
-        warn_once(
-            "float16 on the host",
-            "The CPU's autocast leaves sums, powers, softmax and norms in float16, where CUDA's "
-            "uses float32, so they may overflow. Prefer the program's option for bfloat16.",
-        )
+    target.hardware.warn_of_autocast(dtype)
     if device.amp_dtype in (None, dtype) or _supports(device, dtype):
         return dtype
     warn_once(dtype, f"{device.name} has no {dtype}, so autocast uses {device.amp_dtype}.")

@@ -82,8 +82,7 @@ class _Places(dict[Any, Any]):
         device = self._device_for(tag)
         if isinstance(device, DeviceClass) and is_the_targets(device):
             return _storage_on(storage, device)
-        if str(device) == "cpu":  # with the CPU as the device, it may have been saved from that
-            sides.put(storage, sides.UNKNOWN if self._wanted is None else sides.ON_HOST)
+        sides.note_loaded(storage, device, was_asked_for=self._wanted is not None)
         return default_restore_location(storage, str(device))
 
 
@@ -100,8 +99,8 @@ def cuda_storage(storage: Any, device: Any = None, non_blocking: bool = False) -
 
 
 def _storage_on(storage: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        sides.put(getattr(storage, "_untyped_storage", storage), sides.ON_DEVICE)
+    if side := sides.side_named(device):
+        sides.put(getattr(storage, "_untyped_storage", storage), side)
     elif (left := _left_on_host.get(None)) is None or _takes_storages(device):
         return default_restore_location(storage, str(device))
     else:

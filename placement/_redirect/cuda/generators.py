@@ -1,4 +1,4 @@
-"""Seeds and random states. With the CPU as the device, the two sides have one generator."""
+"""Seeds and random states."""
 
 from __future__ import annotations
 
@@ -52,17 +52,13 @@ def fork_rng(
     if device_type in ("cuda", None):
         device_type = real_type("cuda")
         indices = range(target.count()) if devices is None else map(index_in, devices)
-        devices = [] if target.is_the_host else [target.device(each).index for each in indices]
+        devices = [target.device(each).index for each in indices if target.hardware.has_ids]
     return function(devices, enabled, device_type=device_type, **options)
 
 
 def manual_seed_all(seed: int) -> None:
-    from placement._select.chooser import global_chooser
-
-    if target.backend.kind != "cpu":
-        global_chooser.seed_devices(int(seed))
-    elif target.is_available():
-        torch.default_generator.manual_seed(int(seed))
+    if target.is_available():
+        target.hardware.seed_all(int(seed))
 
 
 def manual_seed(seed: int) -> None:
@@ -85,12 +81,12 @@ def initial_seed() -> int:
 def get_rng_state(device: Any = None) -> torch.Tensor:
     card = card_for(device)
     target.backend.mark_step()  # only then is a lazy device's seed the whole of its state
-    state = torch.get_rng_state() if card.is_host else card.rng_state()
+    state = target.hardware.rng_state(card)
     if state is None:
         target.refuse("The state of the device's generator", "Seed it instead.")
     if isinstance(state, int):
         return torch.tensor(list(state.to_bytes(8, "little")), dtype=torch.uint8, device="cpu")
-    return state
+    return state  # type: ignore[no-any-return]
 
 
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
@@ -102,11 +98,8 @@ def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
             "What is drawn there, such as dropout, will differ from that run.",
         )
         manual_seed(zlib.crc32(bytes(state.tolist())))
-    elif card.is_host:
-        torch.set_rng_state(state)
     else:
-        is_a_number = isinstance(card.rng_state(), int)
-        card.set_rng_state(int.from_bytes(state.tolist(), "little") if is_a_number else state)
+        target.hardware.set_rng_state(card, state)
 
 
 def get_rng_state_all() -> list[torch.Tensor]:

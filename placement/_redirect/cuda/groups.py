@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +12,6 @@ import torch.distributed as dist
 from placement._redirect.target import SPAWNED, target
 
 __tracebackhide__ = True
-
-_asked_for = weakref.WeakKeyDictionary[Any, str]()  # each group's backend, as the program knows it
 
 
 def _by_name(function: Callable[..., Any], arguments: Any, options: Any) -> dict[str, Any]:
@@ -33,24 +30,24 @@ def init_process_group(function: Any, /, *arguments: Any, **options: Any) -> Non
     options.pop("device_id", None)  # it only lets NCCL start early
     function(**options)
     if _names_nccl(asked):
-        _asked_for[dist.group.WORLD] = asked.lower()  # type: ignore[union-attr]
+        target.group_backends[dist.group.WORLD] = asked.lower()  # type: ignore[union-attr]
 
 
 def new_group(function: Any, /, *arguments: Any, **options: Any) -> Any:
     options = _by_name(function, arguments, options)
-    asked = options.get("backend") or _asked_for.get(dist.group.WORLD or dist)
+    asked = options.get("backend") or target.group_backends.get(dist.group.WORLD or dist)
     if _names_nccl(options.get("backend")):
         options |= {"backend": target.backend.distributed_backend, "pg_options": None}
     options.pop("device_id", None)
     group = function(**options)
     if _names_nccl(asked) and isinstance(group, dist.ProcessGroup):
-        _asked_for[group] = str(asked).lower()
+        target.group_backends[group] = str(asked).lower()
     return group
 
 
 def get_backend(function: Any, group: Any = None) -> Any:
     actual = function(group)
-    return _asked_for.get(group or dist.group.WORLD, actual)
+    return target.group_backends.get(group or dist.group.WORLD, actual)
 
 
 def is_nccl_available(function: Any) -> bool:

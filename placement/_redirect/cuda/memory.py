@@ -1,4 +1,4 @@
-"""`torch.cuda`'s counts of memory. With the CPU as the device, they are the whole process's."""
+"""`torch.cuda`'s counts of memory."""
 
 from __future__ import annotations
 
@@ -12,20 +12,13 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
-_peaks: dict[Device, int] = {}  # the most that was seen, where the stack keeps no peak
-
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
     return card_for(device).memory() or _refuse_memory()
 
 
 def _allocated(card: Device) -> tuple[int, int]:
-    if not card.is_host:
-        return card.allocated() or _refuse_memory()
-    import psutil
-
-    resident = psutil.Process().memory_info().rss
-    return resident, resident
+    return target.hardware.allocated(card) or _refuse_memory()
 
 
 def _refuse_memory() -> NoReturn:
@@ -35,7 +28,7 @@ def _refuse_memory() -> NoReturn:
 def memory_allocated(device: Any = None) -> int:
     card = card_for(device)
     used = _allocated(card)[0]
-    _peaks[card] = max(used, _peaks.get(card, 0))
+    target.peaks[card] = max(used, target.peaks.get(card, 0))
     return used
 
 
@@ -46,7 +39,7 @@ def memory_reserved(device: Any = None) -> int:
 def max_memory_allocated(device: Any = None) -> int:
     card = card_for(device)
     peak = card.peak_memory()
-    return max(memory_allocated(device), _peaks[card]) if peak is None else peak
+    return max(memory_allocated(device), target.peaks[card]) if peak is None else peak
 
 
 def max_memory_reserved(device: Any = None) -> int:
@@ -56,7 +49,7 @@ def max_memory_reserved(device: Any = None) -> int:
 
 def reset_peak_memory_stats(device: Any = None) -> None:
     card = card_for(device)
-    _peaks.pop(card, None)
+    target.peaks.pop(card, None)
     if card.peak_memory():
         card.reset_peak_memory()
 

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
 
 from placement._redirect import steps
-from placement._redirect.devices import HOST, DeviceClass, as_cuda, current_stand_in, real
+from placement._redirect.devices import HOST, DeviceClass, as_cuda, real
 from placement._redirect.host import sides
 from placement._redirect.target import target
 from placement._redirect.tracing import untraced
@@ -34,22 +34,11 @@ def lacks_float64(device: torch.device) -> bool:
     return as_cuda(device)[0] and not target.device().has_float64
 
 
-def is_cuda(tensor: Tensor) -> bool:
-    device = tensor.device
-    return as_cuda(device)[0] and (device.type != "cpu" or sides.side_of(tensor) != sides.ON_HOST)
-
-
-def device_of(tensor: Tensor) -> torch.device:
-    if not target.is_the_host or is_dynamo_compiling() or tensor.device.type != "cpu":
-        return tensor.device
-    return current_stand_in() if is_cuda(tensor) else HOST
-
-
 def to(owner: Any, move: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """`move` is the owner's own `to`."""
     dtype: Any
     if arguments and isinstance(arguments[0], Tensor):
-        device, dtype = device_of(arguments[0]), arguments[0].dtype
+        device, dtype = sides.device_of(arguments[0]), arguments[0].dtype
     else:
         device = real(arguments[0] if arguments else options.get("device"))
         dtype = options.get("dtype", arguments[1] if len(arguments) > 1 else None)
@@ -74,7 +63,7 @@ def _move_tensor(tensor: Tensor, move: Callable[[], Tensor], device: Any, dtype:
     dtype = dtype if isinstance(dtype, torch.dtype) else tensor.dtype
     if dtype in DOUBLES and isinstance(device, DeviceClass) and lacks_float64(device):
         return by_the_manager(tensor.to(dtype) if tensor.is_cpu else tensor, device)
-    if steps.clock.is_needed and str(device) == "cpu":
+    if target.has_steps and str(device) == "cpu":
         steps.read(tensor)
     side = sides.side_named(device)
     return sides.crossed(tensor, move(), side) if side else move()
@@ -148,7 +137,7 @@ def numpy(tensor: Tensor, *, force: bool = False) -> Any:
 
 
 def get_device(tensor: Tensor) -> int:
-    return (as_cuda(tensor.device)[1] or 0) if is_cuda(tensor) else tensor.get_device()
+    return (as_cuda(tensor.device)[1] or 0) if sides.is_cuda(tensor) else tensor.get_device()
 
 
 def pin_memory(tensor: Tensor, device: Any = None) -> Tensor:

@@ -110,7 +110,7 @@ def _the_vendors(name: str) -> Callable[..., Any]:
                 f"A CUDA graph (torch.cuda.{name})",
                 "Turn off the program's option for graphs, or call the captured code directly.",
             )
-        function = None if target.is_the_host else getattr(target.backend.module, name, None)
+        function = getattr(target.vendors_module(), name, None)
         if function is None:
             target.refuse(f"torch.cuda.{name}", "Skip the call, or the option that leads to it.")
         bound = inspect.signature(function).bind(*arguments, **options)

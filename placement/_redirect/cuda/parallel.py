@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from placement._errors import warn_once
 from placement._redirect.cuda import moves
 from placement._redirect.devices import real
+from placement._redirect.host import sides
 from placement._redirect.target import target
 
 __tracebackhide__ = True
@@ -29,7 +30,7 @@ def init_distributed(
     **options: Any,
 ) -> None:
     devices = [real(each) for each in device_ids or ()]
-    if target.is_the_host and devices:  # torch takes no ids for the CPU
+    if devices and not target.hardware.has_ids:
         init(self, module, None, None, *arguments, **options)
         self.register_forward_pre_hook(_MoveInputs(), with_kwargs=True)
         return
@@ -90,14 +91,14 @@ class _MoveInputs:
 
     def __call__(self, wrapper: Module, arguments: Any, options: Any) -> Any:
         weight = next(wrapper.parameters(), None)
-        is_there = weight is not None and moves.is_cuda(weight)
+        is_there = weight is not None and sides.is_cuda(weight)
         if weight is not None and not is_there:
             raise RuntimeError(
                 f"module must have its parameters and buffers on device {real('cuda')} "
                 f"(device_ids[0]) but found one of them on device: {weight.device}"
             )
         return _moved(
-            (arguments, options), real("cuda") if weight is None else moves.device_of(weight)
+            (arguments, options), real("cuda") if weight is None else sides.device_of(weight)
         )
 
     def __deepcopy__(self, memo: object) -> _MoveInputs:

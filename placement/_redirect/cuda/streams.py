@@ -53,17 +53,14 @@ class _Stream:
         return event
 
     def __enter__(self) -> _Stream:
-        _entered.append(self)
+        target.entered_streams.append(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        _entered.remove(self)
+        target.entered_streams.remove(self)
 
     wait_stream = wait_event = _Event.wait
     query, synchronize = _Event.query, _Event.synchronize
-
-
-_entered: list[_Stream] = []
 
 
 def _make_stream(device: Any = None, priority: int = 0, **options: Any) -> Any:
@@ -98,7 +95,9 @@ def default_stream(device: Any = None) -> Any:
 
 def current_stream(device: Any = None) -> Any:
     chosen = target.use(index_in(device))
-    return chosen.current_stream() if has_streams() else [_only_stream(), *_entered][-1]
+    return (
+        chosen.current_stream() if has_streams() else [_only_stream(), *target.entered_streams][-1]
+    )
 
 
 def stream(stream: Any) -> Any:

@@ -12,7 +12,9 @@ from torch import Tensor
 from placement._redirect.cuda import moves
 from placement._redirect.cuda.classes import StandIn, stand_in
 from placement._redirect.devices import HOST, as_default
+from placement._redirect.host import sides
 from placement._redirect.rewrite import names
+from placement._redirect.target import target
 from placement._redirect.tracing import untraced
 
 __tracebackhide__ = True
@@ -28,7 +30,7 @@ def cuda_type(name: str) -> StandIn:
         return _moved(on_host(*arguments), device)
 
     def recognizes(value: Any) -> bool:
-        return isinstance(value, Tensor) and value.dtype == on_host.dtype and moves.is_cuda(value)
+        return isinstance(value, Tensor) and value.dtype == on_host.dtype and sides.is_cuda(value)
 
     facts = {"dtype": on_host.dtype, "layout": torch.strided, "is_cuda": True, "is_sparse": False}
     return stand_in(f"torch.cuda.{name}", make, recognizes, **facts)
@@ -50,7 +52,7 @@ def _meaning(kind: Any) -> tuple[bool, torch.dtype] | None:
 def type_of(owner: Any, cast: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """The `type` method of a tensor or a module."""
     kind = arguments[0] if arguments else options.get("dtype", options.get("dst_type"))
-    if kind is None and isinstance(owner, Tensor) and moves.is_cuda(owner):
+    if kind is None and isinstance(owner, Tensor) and sides.is_cuda(owner):
         return f"torch.cuda.{_name_on_host(owner.dtype)}"
     meaning = None if kind is None or isinstance(kind, torch.dtype) else _meaning(kind)
     if meaning is None:
@@ -58,7 +60,7 @@ def type_of(owner: Any, cast: Callable[..., Any], /, *arguments: Any, **options:
     is_cuda, dtype = meaning
     if not isinstance(owner, Tensor):
         return _moved(cast(dtype)) if is_cuda else moves.cpu(owner, cast(dtype).cpu)
-    if is_cuda and moves.is_cuda(owner) and owner.device.type != "cpu":
+    if is_cuda and sides.is_cuda(owner) and owner.device.type != "cpu":
         return moves.to(owner, owner.to, owner.device, dtype)  # it stays on its own card
     return moves.to(owner, owner.to, "cuda" if is_cuda else HOST, dtype)
 
@@ -68,19 +70,15 @@ def _name_on_host(dtype: torch.dtype) -> str:
     return str(torch.empty(0, dtype=dtype, device="cpu").type()).rpartition(".")[2]
 
 
-class _Default:
-    is_cuda = False
-
-
 def set_default_tensor_type(function: Any, t: Any) -> None:
     is_cuda, dtype = _meaning(t) or (False, torch.get_default_dtype())
-    if is_cuda or _Default.is_cuda:
+    if is_cuda or target.default_type_is_cuda:
         torch.set_default_device(as_default("cuda") if is_cuda else None)
     if is_cuda:
         torch.set_default_dtype(dtype)
     else:
         function(t)
-    _Default.is_cuda = is_cuda
+    target.default_type_is_cuda = is_cuda
     names.publish(has_cuda_type=is_cuda, tensor_class=_tensor_class)
 
 

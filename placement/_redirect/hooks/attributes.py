@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 
-from placement._redirect.cuda import moves
 from placement._redirect.cuda.namespace import namespace
 from placement._redirect.devices import HOST, DeviceClass, as_cuda, real_type
 from placement._redirect.hooks import methods
+from placement._redirect.host import sides
 from placement._redirect.rewrite import marks
-from placement._redirect.target import target
 
 __tracebackhide__ = True
 
@@ -31,8 +30,8 @@ def seen(owner: Any, name: str) -> Any:
     if not issubclass(type(owner), _CONCERNED):
         return owner
     if name == "device":
-        if target.is_the_host and isinstance(owner, Tensor):
-            return _Holding(name, moves.device_of(owner))
+        if sides.are_told_apart() and isinstance(owner, Tensor):
+            return _Holding(name, sides.device_of(owner))
         return owner
     if owner is torch:
         if name == "accelerator":
@@ -40,9 +39,11 @@ def seen(owner: Any, name: str) -> Any:
         return _Holding(name, _CUDA) if name == "cuda" else owner
     if name == "is_cuda":
         data = owner.data if isinstance(owner, PackedSequence) else owner
-        return _Holding(name, moves.is_cuda(data)) if isinstance(data, Tensor) else owner
+        return _Holding(name, sides.is_cuda(data)) if isinstance(data, Tensor) else owner
     if name == "is_cpu":
-        is_on_the_device = target.is_the_host and isinstance(owner, Tensor) and moves.is_cuda(owner)
+        is_on_the_device = (
+            sides.are_told_apart() and isinstance(owner, Tensor) and sides.is_cuda(owner)
+        )
         return _Holding(name, False) if is_on_the_device else owner
     if name in marks.METHODS and (isinstance(owner, Tensor) or hasattr(owner, name)):
         ours = methods.stand_in(owner, name, getattr(owner, name))

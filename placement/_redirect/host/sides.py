@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
 
-from placement._redirect.devices import HOST, DeviceClass
+from placement._redirect.devices import HOST, DeviceClass, as_cuda, current_stand_in
+from placement._redirect.host.cpu import Cpu
 from placement._redirect.target import target
 
 __tracebackhide__ = True
@@ -22,9 +23,25 @@ ON_DEVICE, ON_HOST, UNKNOWN = "device", "host", "unknown"
 _SIDE, _IS_PINNED = "_placement_side", "_placement_is_pinned"  # torch never saves these
 
 
+def are_told_apart() -> bool:
+    """Return True if a tensor's own `device` does not say whether the program has moved it."""
+    return isinstance(target.hardware, Cpu)
+
+
+def is_cuda(tensor: Tensor) -> bool:
+    device = tensor.device
+    return as_cuda(device)[0] and (device.type != "cpu" or side_of(tensor) != ON_HOST)
+
+
+def device_of(tensor: Tensor) -> torch.device:
+    if not are_told_apart() or is_dynamo_compiling() or tensor.device.type != "cpu":
+        return tensor.device
+    return current_stand_in() if is_cuda(tensor) else HOST
+
+
 def side_named(device: Any) -> str | None:
     """Of a device that has been made real. None where there is no copy for us to make."""
-    if not (target.is_the_host and target.is_used):
+    if not (are_told_apart() and target.is_used):
         return None
     if isinstance(device, str):
         return ON_HOST if device == "cpu" else None
@@ -61,6 +78,12 @@ def put(value: Any, side: str) -> None:
     for storage in map(_storage, parts):
         if storage is not None:
             setattr(storage, _SIDE, side)
+
+
+def note_loaded(storage: Any, device: Any, *, was_asked_for: bool) -> None:
+    """A storage that its file says is the CPU's may have been saved from either side."""
+    if str(device) == "cpu":
+        put(storage, ON_HOST if was_asked_for else UNKNOWN)
 
 
 def crossed(tensor: Tensor, moved: Tensor, side: str) -> Tensor:

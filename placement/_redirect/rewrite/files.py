@@ -11,13 +11,15 @@ from placement._core.origin import Owner, origin_of
 
 
 class _Rewriting:
+    """What a redirected process remembers before it has torch, and the rewrite ever needs."""
+
     is_on = False
     marks_steps = False
     packages: tuple[str, ...] = ()  # installed, but named with --package; in lower case
+    this_thread = threading.local()
 
 
 rewriting = _Rewriting()
-_this_thread = threading.local()
 
 
 def is_own(file: str) -> bool:
@@ -32,14 +34,16 @@ def is_own(file: str) -> bool:
 def is_to_be_rewritten(file: str) -> bool:
     """A vendor's package must see the truth even where it is not installed the usual way."""
     spec = getattr(sys.modules.get("torch"), "__spec__", None)
-    is_loading_a_vendor = getattr(spec, "_initializing", False) or vars(_this_thread).get("finding")
+    is_loading_a_vendor = getattr(spec, "_initializing", False) or vars(rewriting.this_thread).get(
+        "finding"
+    )
     return rewriting.is_on and not is_loading_a_vendor and is_own(file)
 
 
 @contextmanager
 def finding_the_vendor() -> Iterator[None]:
-    _this_thread.finding = True
+    rewriting.this_thread.finding = True
     try:
         yield
     finally:
-        _this_thread.finding = False
+        rewriting.this_thread.finding = False
