@@ -1,17 +1,14 @@
-"""The `placement` command. The doctor imports no torch."""
+"""Reads the arguments of the `placement` command."""
 
 from __future__ import annotations
 
 import argparse
-import json
-import os
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from typing import Any
 
-from placement._core.render import as_text, printable
-from placement._errors import PlacementError, first_cause
+from placement._errors import PlacementError
+from placement._job.program import find_program
 from placement._select.required import required_backend
 from placement._select.sizes import parse_size
 from placement._version import __version__
@@ -49,26 +46,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(running, arguments, program)
     if arguments.command == "simulate":
         return _simulate(simulating, arguments, program)
-    if arguments.command == "doctor":
-        from placement._doctor.doctor import examine_machine
+    from placement._doctor.command import print_devices, print_report
 
-        text, is_healthy = examine_machine()
-        _show(text)
-        return 0 if is_healthy else 1
-    try:
-        with redirect_stdout(sys.stderr):  # vendors' packages print as they load
-            text = _listing(arguments.json)
-    except Exception as error:
-        cause = str(error) if isinstance(error, PlacementError) else first_cause(error)
-        print(f"placement: {printable(cause)}\nRun `placement doctor`.", file=sys.stderr)
-        return 1
-    _show(text)
-    return 0
+    return print_report() if arguments.command else print_devices(as_json=arguments.json)
 
 
 def _add_run(commands: Any) -> argparse.ArgumentParser:
     about = "run a program that was written for CUDA on this machine's device"
-    usage = "placement run [--package NAME]... (SCRIPT | -m MODULE) [ARGS ...]"
+    usage = "placement run [--package NAME]... (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
     parser: argparse.ArgumentParser = commands.add_parser(
         "run", help=about, description=about, usage=usage, prog="placement run"
     )
@@ -81,7 +66,7 @@ def _add_simulate(commands: Any) -> argparse.ArgumentParser:
     about = "run a program with simulated accelerators, from its first line"
     usage = (
         "placement simulate [--as cuda] [--count N] [--memory SIZE] [--amp DTYPE] [--report] "
-        "[--strict] (SCRIPT | -m MODULE) [ARGS ...]"
+        "[--strict] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
     )
     parser: argparse.ArgumentParser = commands.add_parser(
         "simulate", help=about, description=about, usage=usage, prog="placement simulate"
@@ -122,55 +107,32 @@ def _split_off_a_program(words: list[str]) -> tuple[list[str], list[str]]:
     return words[:start], words[start:]
 
 
-def _check_program(parser: argparse.ArgumentParser, program: list[str]) -> None:
-    if program in ([], ["-m"]):
-        parser.error("name a script, or a module with -m")
-    if program[0] != "-m" and not os.path.isfile(program[0]):
-        parser.error(f"there is no script {program[0]!r}; for a module, use -m")
-
-
-def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, program: list[str]) -> int:
-    _check_program(parser, program)
-    from placement._redirect import command as run
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, words: list[str]) -> int:
+    from placement._redirect import command
 
     try:
-        ending = run.begin(arguments.package, program)
+        program = find_program(words)
+        ending = command.begin(arguments.package, program)
     except (ValueError, PlacementError) as error:
         parser.error(str(error))
-    return ending.after(lambda: run.run_redirected(program))
+    ending.after(lambda: command.start(program))
+    return 0
 
 
 def _simulate(
-    parser: argparse.ArgumentParser, arguments: argparse.Namespace, program: list[str]
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, words: list[str]
 ) -> int:
-    _check_program(parser, program)
     device_type = arguments.device_type or "sim"
     if (required := required_backend()) not in ("", device_type):
         parser.error(f"PLACEMENT_BACKEND requires {required!r}, not {device_type!r}; unset it")
-    from placement._job import runner
-    from placement._simulate import command as simulate
+    from placement._simulate import command
 
     options = {name: getattr(arguments, name) for name in ("count", "amp", "report", "strict")}
     try:
+        program = find_program(words)
         memory = None if arguments.memory is None else parse_size(arguments.memory, "--memory ")
-        ending = simulate.begin(options | {"device_type": device_type, "memory": memory})
+        ending = command.begin(options | {"device_type": device_type, "memory": memory})
     except (ValueError, PlacementError) as error:
         parser.error(str(error))
-    return ending.after(lambda: runner.run_program(program))
-
-
-def _show(text: str) -> None:
-    encoding = sys.stdout.encoding or "ascii"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # as under `head`; Python would flush again as it ends
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _listing(as_json: bool) -> str:
-    from placement._select.chooser import global_chooser
-    from placement._select.listing import device_records, device_table
-
-    if as_json:
-        return json.dumps(device_records(global_chooser), indent=2)
-    return as_text(device_table(global_chooser))
+    ending.after(lambda: command.start(program))
+    return 0

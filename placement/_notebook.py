@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import atexit
 from typing import Any
 
 from placement._diagnose.explain import add_explanation
@@ -52,8 +51,7 @@ class _Cells:
 def _redirect_cuda(shell: Any, line: str) -> None:
     from IPython.core.error import UsageError
 
-    from placement import _redirect
-    from placement._job.job import Job
+    from placement._redirect.command import redirect_from_now_on
     from placement._select.chooser import global_chooser
 
     word = line.partition("#")[0].strip().lower()
@@ -61,17 +59,13 @@ def _redirect_cuda(shell: Any, line: str) -> None:
         raise UsageError(f"%redirect_cuda takes nothing, or `off`, and not {word!r}.")
     _stop_redirecting(shell)
     if not word and (backend := global_chooser.default_backend()).device_type != "cuda":
-        job = Job.begin("run", {"packages": [], "has_steps": backend.has_steps})
-        atexit.register(job.remove_folder)
-        _redirect.turn_on(**job.options)
+        redirect_from_now_on(backend.has_steps)
         shell.ast_transformers.append(_Cells())
 
 
 def _stop_redirecting(shell: Any) -> None:
     if ours := [each for each in shell.ast_transformers if isinstance(each, _Cells)]:
-        from placement import _redirect
-        from placement._job.job import Job
+        from placement._redirect.command import stop_redirecting
 
         shell.ast_transformers.remove(*ours)
-        _redirect.turn_off()
-        Job.leave_out_later_children("run")
+        stop_redirecting()

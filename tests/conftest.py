@@ -10,6 +10,7 @@ from placement._select.chooser import global_chooser
 from placement._simulator.settings import state
 from tests.fakes import stacks
 from tests.fakes.host import Host
+from tests.project import Project
 from tests.stacks.limits import LIMITS, limit_of
 from tests.support import STEERING_VARIABLES, start_simulator
 
@@ -93,6 +94,11 @@ def device(request, host):
 @pytest.fixture
 def device_or_meta(request, host):
     return _device_for(request)
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
 
 
 @pytest.fixture

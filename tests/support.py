@@ -20,7 +20,9 @@ STEERING_VARIABLES = re.compile(
     r"VISIBLE|RANK|WORLD_SIZE|DEVICE_ORDER|^(SLURM|OMPI|PMI|PALS|MPI|PLACEMENT|ZE|ONEAPI|TRITON)_"
 )
 
-needs_simulator = pytest.mark.skipif(torch.__version__ < "2.9", reason="needs torch 2.9")
+HAS_SIMULATOR = torch.__version__ >= "2.9" and sys.platform == "linux"
+needs_simulator = pytest.mark.skipif(not HAS_SIMULATOR, reason="needs Linux and torch 2.9")
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or a shell")
 
 
 class Box:
@@ -29,8 +31,8 @@ class Box:
 
 
 def start_simulator(**settings):
-    if torch.__version__ < "2.9":
-        pytest.skip("the simulator needs torch 2.9")
+    if not HAS_SIMULATOR:
+        pytest.skip("the simulator needs Linux and torch 2.9")
     return simulate(**settings)
 
 

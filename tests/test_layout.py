@@ -7,22 +7,26 @@ import pytest
 
 from tests.support import ROOT, run_code
 
-DOORS = {"__init__", "__main__", "_cli", "_notebook", "_pytest_plugin", "testing"}
 LEAVES = {"_core", "_errors", "_info", "_dlpack", "_version"}
 FOR_FEATURES = {"manager", "_select", "_move", "_walk"}
 # Besides itself and the leaves.
-MAY_IMPORT = {
+BELOW_THE_DOORS = {
     **dict.fromkeys(["_place", "_prefetch", "kernels"], FOR_FEATURES),
     "_redirect": {"_job", "_diagnose", *FOR_FEATURES},
     "_simulate": {"_job", "_diagnose", "_select", "_simulator"},
-    "_job": {"_diagnose"},
     "_diagnose": {"manager", "_select", "_walk"},
     "_doctor": {"_select", "vendors"},
     "manager": {"_select", "_move"},
     "_select": {"vendors"},
     "vendors": {"_simulator"},
     "_move": {"_walk"},
-    **dict.fromkeys(["_walk", "_simulator", *LEAVES], set()),
+    **dict.fromkeys(["_job", "_walk", "_simulator", *LEAVES], set()),
+}
+MAY_IMPORT = BELOW_THE_DOORS | {
+    **dict.fromkeys(["__init__", "_notebook", "testing"], set(BELOW_THE_DOORS)),
+    "_pytest_plugin": {"testing", *BELOW_THE_DOORS},
+    "_cli": {"_redirect", "_simulate", "_doctor", "_job", "_select"},
+    "__main__": {"_cli"},
 }
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -31,7 +35,7 @@ FILES = {
 
 
 def imports_of(module):
-    for node in ast.walk(ast.parse(FILES[module].read_text())):
+    for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
             source = f"placement.{node.module}" if node.level else node.module
             names = (f"{source}.{alias.name}" for alias in node.names)
@@ -44,7 +48,7 @@ def part_of(module):
     return [*module.split("."), "__init__"][1]
 
 
-@pytest.mark.parametrize("module", [module for module in FILES if part_of(module) not in DOORS])
+@pytest.mark.parametrize("module", FILES)
 def test_a_room_imports_only_what_it_may(module):
     room = part_of(module)
     imported = {part_of(other) for other in imports_of(module) if other in FILES}
@@ -74,15 +78,27 @@ def test_a_phase_of_a_move_knows_no_later_one(phase):
     ] == []
 
 
-MAY_NAME_A_VENDOR = ("placement.vendors", "placement._simulator.as_cuda", "placement._redirect")
+VENDORS = {"cuda", "xpu", "mps", "musa", "neuron", "hip", "NVIDIA", "AMD"}
+ABOUT_CUDA = ("placement._simulator.as_cuda", "placement._redirect")
 
 
-@pytest.mark.parametrize("module", [m for m in FILES if not m.startswith(MAY_NAME_A_VENDOR)])
+@pytest.mark.parametrize("module", [module for module in FILES if part_of(module) != "vendors"])
 def test_only_vendors_know_a_vendor(module):
-    for node in ast.walk(ast.parse(FILES[module].read_text())):
+    unknown = VENDORS - {"cuda"} if module.startswith(ABOUT_CUDA) else VENDORS
+    for node in ast.walk(ast.parse(FILES[module].read_text(encoding="utf-8"))):
         if isinstance(node, ast.Attribute):
-            assert node.attr not in {"cuda", "xpu", "mps", "musa", "neuron", "hip", "NVIDIA", "AMD"}
+            assert node.attr not in unknown
     assert not any(name.startswith(("torch_", "pynvml", "intel_")) for name in imports_of(module))
+
+
+def test_a_job_and_the_rewrite_import_no_torch():
+    early = [m for m in FILES if m.startswith(("placement._job", "placement._redirect.rewrite"))]
+    names = [name for name in early if not name.endswith(("windows", "sitecustomize"))]
+    commands = "placement._redirect.command, placement._simulate.command"
+    assert (
+        run_code(f"import sys, {commands}, {', '.join(names)}; print('torch' in sys.modules)")
+        == "False\n"
+    )
 
 
 def test_importing_does_nothing():

@@ -55,7 +55,8 @@ def examine_machine() -> tuple[str, bool]:
 
 
 def _run_child(task: str, environment: dict[str, str]) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
+    # On Windows the log cannot be deleted while a descendant of the child has it open.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         report, log = Path(folder, "report.json"), Path(folder, "log")
         command = [sys.executable, "-c", _CHILD, json.dumps(sys.path), task, str(report)]
         # Into a file: a pipe would stay open for as long as anything that the child started.

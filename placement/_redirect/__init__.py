@@ -15,18 +15,25 @@ from types import ModuleType
 from typing import Any
 
 from placement._core.imports import after_import
-from placement._redirect.rewrite import files, loaders, names, sources
+from placement._redirect.rewrite import files, loaders, names, sources, tools
 
 __tracebackhide__ = True
 
 
 def turn_on(
-    packages: Iterable[str], has_steps: bool, on_use: Callable[[], None] = lambda: None
+    packages: Iterable[str],
+    has_steps: bool,
+    on_use: Callable[[], None] = lambda: None,
+    arguments: Iterable[str] = (),
 ) -> None:
-    """`on_use` is called when the program first puts something on the device."""
+    """`on_use` is called when the program first puts something on the device.
+
+    `arguments` are the program's. A script among them is one that it may compile by itself.
+    """
     files.rewriting.is_on, files.rewriting.packages = True, tuple(packages)
     files.rewriting.marks_steps = has_steps
     _install()
+    tools.hook_for_scripts_among(arguments)
     after_import("torch", partial(_start_the_runtime, on_use))
 
 
@@ -52,6 +59,7 @@ def _install() -> None:
         method=_method,
     )
     loaders.hook()
+    tools.hook()
     atexit.register(_outlast_the_builtins)
 
 

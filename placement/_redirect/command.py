@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import re
 import subprocess
@@ -12,10 +13,16 @@ from functools import partial
 from pathlib import Path
 
 from placement import _redirect
+from placement._diagnose.uncaught import explain_if_torchs
 from placement._errors import PACKAGE_FOLDER, PlacementError, add_to_message
-from placement._job import runner
-from placement._job.ending import Ending, as_python_would, say
-from placement._job.job import Job, carry_into_children
+from placement._job import restart
+from placement._job.children import carry_into_children
+from placement._job.ending import Ending, say
+from placement._job.handover import hand_over
+from placement._job.job import Job
+from placement._job.program import Program
+from placement._job.runner import run_program
+from placement._job.tracebacks import explain_errors
 from placement._redirect.packages import package_names
 from placement._redirect.rewrite import files
 from placement._redirect.rewrite.sources import compile_own
@@ -32,29 +39,28 @@ try:
 except PlacementError as error:
     print("\\nerror", " ".join(str(error).split()))
 """
-_RUN_REWRITTEN = "import sys; sys.modules['placement._redirect.command'].run_as_a_child()"
 _OF_NO_CUDA = re.compile(r"compiled with CUDA|NVIDIA driver|No CUDA GPUs|on a CUDA device|NCCL")
+# Files in the job's folder, which any of its processes may leave.
+_USED, _CRASHED = "used", "crashed"
 
 
-def begin(packages: list[str], program: list[str]) -> Ending:
-    """In the command's own process, which becomes plain Python where the device is CUDA's."""
+def begin(packages: list[str], program: Program) -> Ending:
+    """In the command's own process, which becomes the plain program where the device is CUDA's."""
     names = package_names(packages)
     device_type, has_steps = _ask_the_manager()
     if device_type == "cuda":
-        os.execv(sys.executable, [sys.executable, *_own_flags(), *program])
-    job = Job.begin("run", {"packages": names, "has_steps": has_steps})
-    _turn_on(job)
-    return Ending(job, partial(_conclude, job))
+        hand_over(program)
+    job = Job.begin(__name__, {"packages": names, "has_steps": has_steps})
+    ending = Ending(job, partial(_conclude, job))
+    ending.watch()
+    _turn_on(job, program.words)
+    return ending
 
 
-def _own_flags() -> list[str]:
-    """Such as the `-u` of `python -u -m placement run`."""
-    flags: list[str] = []
-    for word in sys.orig_argv[1:]:
-        if flags[-1:] not in (["-X"], ["-W"]) and not re.fullmatch(r"-[XW].*|-[^cm-]+", word):
-            break
-        flags.append(word)
-    return flags
+def start(program: Program) -> None:
+    if program.executable:
+        hand_over(program)
+    run_program(program.words, compile_own)
 
 
 def _ask_the_manager() -> tuple[str, bool]:
@@ -75,64 +81,48 @@ def _ask_the_manager() -> tuple[str, bool]:
     raise PlacementError(f"{cause} Run `placement doctor`.")
 
 
-def run_redirected(program: list[str]) -> int:
-    return runner.run_program(program, compile_own)
-
-
 def join() -> None:
     """In a child, as it starts."""
-    job = Job.current("run")
+    job = Job.current(__name__)
     if job is None:
         return
-    if command := _command_that_rewrites():
-        os.execv(sys.executable, command)
+    restart.restart_unless_python_imports_it(__name__)
     if job.first_process == os.getpid():  # the program has replaced itself with another
         Ending(job, partial(_conclude, job))
-    _turn_on(job)
-
-
-def _command_that_rewrites() -> list[str] | None:
-    """Python compiles a script, `-c` and stdin in C, where no hook reaches. So it starts again."""
-    first, *arguments = sys.argv
-    *flags, last = sys.orig_argv[: len(sys.orig_argv) - len(arguments)]
-    if first == "-c":
-        attached = re.fullmatch(r"(-[a-zA-Z]*?c)(.+)", last, re.DOTALL)
-        flags, code = ([*flags, attached[1]], attached[2]) if attached else (flags, last)
-        if code == _RUN_REWRITTEN or code.startswith("from multiprocessing."):
-            return None
-        return [sys.executable, *flags[1:], _RUN_REWRITTEN, "-c", code, *arguments]
-    if first in ("", "-"):
-        flags = [*flags, last] if first == "" else flags
-        is_a_program = not (os.isatty(0) or sys.flags.interactive)
-    else:
-        is_a_program = first != "-m" and os.path.isfile(first) and _is_source(first)
-    flags = [flag for flag in flags[1:] if flag != "--"]
-    return [sys.executable, *flags, "-c", _RUN_REWRITTEN, *sys.argv] if is_a_program else None
-
-
-def _is_source(file: str) -> bool:
-    import zipfile
-
-    return not (file.endswith(".pyc") or zipfile.is_zipfile(file))
+    _turn_on(job, sys.argv)
 
 
 def run_as_a_child() -> None:
-    program = sys.argv[1:]
-    flags = sys.orig_argv[: sys.orig_argv.index(_RUN_REWRITTEN)]
-    sys.orig_argv[:] = [*flags, *program[1:]] if program[0] == "-c" else [*flags[:-1], *program]
-    if status := as_python_would(run_redirected(program)):
-        sys.exit(status)
+    run_program(restart.words_before_the_restart(), compile_own)
 
 
-def _turn_on(job: Job) -> None:
-    carry_into_children("run")
-    _redirect.turn_on(**job.options, on_use=partial(_note_the_use, job))
-    runner.explain_errors(_name_the_package)
+def redirect_from_now_on(has_steps: bool) -> None:
+    """Redirect this process and its later children, as for a notebook."""
+    job = Job.begin(__name__, {"packages": [], "has_steps": has_steps})
+    atexit.register(job.remove_folder)
+    _redirect.turn_on(**job.options)
 
 
-def _note_the_use(job: Job) -> None:
+def stop_redirecting() -> None:
+    _redirect.turn_off()
+    Job.leave_out_later_children(__name__)
+
+
+def _turn_on(job: Job, words: list[str]) -> None:
+    carry_into_children()
+    _redirect.turn_on(**job.options, on_use=partial(_note, job, _USED), arguments=words[1:])
+    explain_errors(explain_if_torchs, _name_the_package, lambda _: _note(job, _CRASHED))
+    atexit.register(_note_a_librarys_use, job)
+
+
+def _note_a_librarys_use(job: Job) -> None:
+    if _redirect.is_used_by_a_library():
+        _note(job, _USED)
+
+
+def _note(job: Job, what: str) -> None:
     with suppress(OSError):  # a child can outlive its job
-        Path(job.folder, "used").touch()
+        Path(job.folder, what).touch()
 
 
 def _name_the_package(error: BaseException) -> None:
@@ -149,8 +139,9 @@ def _name_the_package(error: BaseException) -> None:
 
 
 def _conclude(job: Job) -> bool:
-    has_crashed = hasattr(sys, "last_value")  # and so may not have got that far
-    if not (has_crashed or Path(job.folder, "used").exists() or _redirect.is_used_by_a_library()):
+    _note_a_librarys_use(job)  # `os._exit` runs no exit handler
+    # A program that has crashed may not have got as far as the device.
+    if not any(Path(job.folder, what).exists() for what in (_USED, _CRASHED)):
         say(
             "placement: the program's own files never used the device. If an installed package "
             "chooses it for them, name that package with --package."

@@ -13,11 +13,17 @@ from functools import partial
 from typing import Any
 
 from placement._core.imports import after_import
+from placement._diagnose.uncaught import explain_if_torchs
 from placement._errors import add_to_message
-from placement._job import runner
+from placement._job.children import carry_into_children
 from placement._job.ending import Ending, say
-from placement._job.job import Job, carry_into_children
+from placement._job.handover import hand_over
+from placement._job.job import Job
+from placement._job.program import Program
+from placement._job.runner import run_program
+from placement._job.tracebacks import explain_errors
 from placement._simulate.ledger import Ledger
+from placement._simulator.system import check_system
 
 _VISIBILITY = "CUDA_VISIBLE_DEVICES"
 _NO_REAL_CARD = "-1,placement"  # a driver stops at the first entry that names no card
@@ -28,12 +34,14 @@ _OF_A_REAL_GPU = re.compile(
 
 def begin(options: dict[str, Any]) -> Ending:
     """In the command's own process. Raises ValueError or PlacementError if it cannot be done."""
-    outer = Job.current("simulate")
+    check_system()
+    outer = Job.current(__name__)
     is_hiding = os.environ.get(_VISIBILITY, "0").strip() == ""
     is_within_one = bool(outer and outer.options["device_type"] == "cuda")
-    job = Job.begin("simulate", options)
+    job = Job.begin(__name__, options)
     Ledger(job.folder).create()
     ending = Ending(job, partial(_conclude, job, outer))
+    ending.watch()
     try:
         if options["device_type"] == "cuda" and not is_within_one:
             from placement._simulator.as_cuda.check import refuse_beside_a_gpu
@@ -43,27 +51,33 @@ def begin(options: dict[str, Any]) -> Ending:
                 _hide_only_real_cards()
         _turn_on(job, checks_itself=True)
     except BaseException:
-        ending.cancel()
+        job.remove_folder()
         raise
-    carry_into_children("simulate")
+    carry_into_children()
     if options["strict"] or options["report"]:
         ending.outlive_any_exec()
     return ending
 
 
+def start(program: Program) -> None:
+    if program.executable:
+        hand_over(program)
+    run_program(program.words)
+
+
 def join() -> None:
     """In a child, as it starts."""
-    job = Job.current("simulate")
+    job = Job.current(__name__)
     if job is None:
         return
     if os.environ.get(_VISIBILITY) == _NO_REAL_CARD:
         _hide_only_real_cards()
     if job.first_process == os.getpid():  # the program has replaced itself with another
         Ending(job, partial(_conclude, job, None))
-    carry_into_children("simulate")
+    carry_into_children()
 
     def turn_on(torch: object) -> None:
-        current = Job.current("simulate")
+        current = Job.current(__name__)
         if current and current != job:  # this process is the command, and has a job of its own
             return
         try:
@@ -101,7 +115,7 @@ def _turn_on(job: Job, *, checks_itself: bool) -> None:
         install.install("sim", settings)
         state.preferred = True
         _avoid_inductor(torch)
-    runner.explain_errors(_name_the_simulator)
+    explain_errors(explain_if_torchs, _name_the_simulator)
     if os.path.isdir(job.folder):  # a child can outlive its job
         _keep_accounts(job)
 

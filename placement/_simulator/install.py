@@ -15,6 +15,7 @@ from torch.utils import backend_registration
 
 from placement._errors import PlacementError
 from placement._simulator.settings import Settings, state
+from placement._simulator.system import check_system
 
 _lock = threading.Lock()
 
@@ -29,6 +30,7 @@ def install(name: str, settings: Settings | None = None) -> None:
                 "this process. Use the device 'cuda', and the options of `placement simulate`."
             )
         if state.name is None or state.name != name:
+            check_system()
             check_version()
             _check_slot(name)
             _load(name)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.redirect.support import FOR_CUDA, RUN
+from tests.project import FOR_CUDA, RUN
 from tests.support import needs_simulator
 
 AS_CUDA = ("-m", "placement", "simulate", "--as", "cuda")

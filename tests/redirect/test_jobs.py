@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from tests.redirect.support import RUN
+from tests.project import RUN
 from tests.support import needs_simulator
 
 pytestmark = [needs_simulator, pytest.mark.slow]

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.redirect.support import RUN
+from tests.project import IS_REWRITTEN, RUN
 
 UNUSED = "never used the device"
 ASK = "import torch; print(torch.cuda.is_available())"
@@ -24,6 +24,7 @@ def outcome(result):
     "code",
     [
         "import sys; print(sys.argv, sys.path[0], input(), sorted(globals()), __file__)",
+        "x: int = 1\nimport __main__; print(__main__.__annotations__)",
         "raise SystemExit('message')",
         "import os; os._exit(5)",
         f"import os; os.kill(os.getpid(), {int(signal.SIGTERM)})",
@@ -158,3 +159,31 @@ def test_a_tool_that_compiles_the_program_itself(words, project):
 
 def test_a_crash_is_not_blamed_on_a_package(project):
     assert UNUSED not in project.run("import missing").stderr
+
+
+def test_a_tool_in_no_list_that_is_given_a_script(project):
+    code = """
+        import py_compile, sys
+        py_compile.compile(sys.argv[1])
+        exec(compile(open(sys.argv[1]).read(), sys.argv[1], "exec"))
+    """
+    project.write("site-packages/tool.py", code)
+    project.write("prog.py", f"print({IS_REWRITTEN})")
+    assert project.python(*RUN, "-m", "tool", "prog.py", paths=["site-packages"]).stdout == "True\n"
+    assert project.python("-c", "import prog").stdout == "False\n"
+
+
+@pytest.mark.slow
+def test_a_script_under_debugpy(project):
+    pytest.importorskip("debugpy")
+    project.write("prog.py", ASK)
+    result = project.python(*RUN, "-m", "debugpy", "--listen", "127.0.0.1:0", "prog.py")
+    assert result.stdout == "True\n", result.stderr
+
+
+def test_homebrews_link_to_the_standard_library_does_not_make_it_the_users(project):
+    project.write(
+        "brew/sitecustomize.py", "import sys; sys.base_prefix = sys.base_exec_prefix = '/opt'"
+    )
+    code = "import tarfile; print('placement' in str(tarfile.TarInfo.isreg.__code__.co_names))"
+    assert project.lines(code, paths=["brew"]) == ["False"]

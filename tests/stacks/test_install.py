@@ -78,3 +78,14 @@ def test_the_example_plugin(folder):
     )
     call("env/bin/pip", "uninstall", "--yes", "placement-acme", cwd=folder)
     assert "device acme:0" in output and "backend acme" in output
+
+
+@pytest.mark.parametrize("is_editable", [False, True])
+def test_a_child_that_ignores_the_path_stays_in_the_job(is_editable, folder):
+    package = ["-e", ROOT] if is_editable else [next(folder.glob("*.whl"))]
+    call("env/bin/pip", "uninstall", "--yes", "torch-placement", cwd=folder)
+    call("env/bin/pip", "install", *package, cwd=folder)
+    child = "env/bin/python", "-I", "-c"
+    ask = "import torch; print(torch.cuda.is_available())"
+    assert call("env/bin/placement", "run", *child, ask, cwd=folder) == "True\n"
+    assert call(*child, "import sys; print('placement' in sys.modules)", cwd=folder) == "False\n"

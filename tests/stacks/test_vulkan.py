@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from placement import device_manager
-from tests.redirect.support import Project
+from tests.project import Project
 from tests.support import losses
 from tests.vendors import contract
 

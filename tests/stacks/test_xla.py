@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from placement import DeviceManager, GPUVendor, device_manager, get_device, prefetch, to_device
-from tests.redirect.support import FOR_CUDA, RUN, Project
+from tests.project import FOR_CUDA, RUN, Project
 from tests.support import losses, run
 from tests.vendors import contract
 

@@ -58,7 +58,9 @@ class Aliases:
             if type(value) in (tuple, dict) and not counts[id(value)]
         }
         gc.collect()  # our own walks have left garbage that refers to them
-        for holder in gc.get_referrers(*things):
+        arguments = tuple(things)  # Python 3.13 lists the call's own tuple among the referrers
+        passing.add(id(arguments))
+        for holder in gc.get_referrers(*arguments):
             if id(holder) not in passing and not issubclass(type(holder), _NO_HOLDERS):
                 counts.update(map(id, gc.get_referents(holder)))
         return counts

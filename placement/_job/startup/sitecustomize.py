@@ -1,6 +1,7 @@
-"""Python runs this as it starts, in each child of a job, because this folder is on PYTHONPATH.
+"""Python runs this as it starts, in each child of a job, because this folder leads its search path.
 
-The child may be another Python, in which `placement` is not installed or cannot run.
+PYTHONPATH puts it there, or else `placement_job.pth` does. The child may be another Python, in
+which `placement` is not installed or cannot run.
 """
 
 import importlib.util
@@ -8,16 +9,21 @@ import os
 import sys
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
-_COMMANDS = {"simulate": "placement._simulate.command", "run": "placement._redirect.command"}
 
 
-def _join_the_job(command: str) -> None:
+def _join_the_jobs() -> None:
+    texts = [value for name, value in os.environ.items() if name.startswith("_PLACEMENT_JOB_")]
+    if not (texts and sys.version_info >= (3, 10)):
+        return
+    import json
+
     package = os.path.dirname(os.path.dirname(_FOLDER))
     spec = importlib.util.spec_from_file_location("placement", os.path.join(package, "__init__.py"))
     if spec and spec.loader and "placement" not in sys.modules:
         sys.modules["placement"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["placement"])
-    importlib.import_module(_COMMANDS[command]).join()
+    for job in sorted(map(json.loads, texts), key=lambda each: each["depth"]):
+        importlib.import_module(job["module"]).join()
 
 
 def _run_the_hidden_one() -> None:
@@ -32,8 +38,6 @@ def _run_the_hidden_one() -> None:
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
 try:
-    for _command in _COMMANDS:
-        if f"_PLACEMENT_{_command.upper()}" in os.environ and sys.version_info >= (3, 10):
-            _join_the_job(_command)
+    _join_the_jobs()
 finally:
     _run_the_hidden_one()

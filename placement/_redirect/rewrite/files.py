@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 from placement._core.origin import Owner, origin_of
 
+__tracebackhide__ = True
+
 
 class _Rewriting:
     """What a redirected process remembers before it has torch, and the rewrite ever needs."""

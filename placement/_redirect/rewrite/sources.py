@@ -17,6 +17,8 @@ from placement._redirect.rewrite.tree import rewrite
 
 __tracebackhide__ = True
 
+pythons_compile = compile  # `tools` may put another among the builtins
+
 
 def compile_own(
     source: Any,
@@ -31,10 +33,10 @@ def compile_own(
     if isinstance(source, ast.AST):
         tree = copy.deepcopy(source)
     else:
-        tree = compile(source, filename, mode, flags | ast.PyCF_ONLY_AST, True, **options)
+        tree = pythons_compile(source, filename, mode, flags | ast.PyCF_ONLY_AST, True, **options)
     if not flags & ast.PyCF_ONLY_AST:
         rewrite(tree)
-    return compile(tree, filename, mode, flags, True, optimize)
+    return pythons_compile(tree, filename, mode, flags, True, optimize)
 
 
 def compile_if_own(source: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
@@ -44,33 +46,43 @@ def compile_if_own(source: Any, filename: Any, *arguments: Any, **options: Any) 
 
 
 def _compile(
-    source: Any, filename: Any, mode: str, flags: int = 0, dont_inherit: bool = True, **options: Any
+    source: Any,
+    filename: Any,
+    mode: str,
+    flags: int = 0,
+    dont_inherit: bool = True,
+    *arguments: Any,
+    **options: Any,
 ) -> Any:
-    return compile(source, filename, mode, flags, True, **options)
+    return pythons_compile(source, filename, mode, flags, True, *arguments, **options)
 
 
 def prepared(
     caller: FrameType, function: Callable[..., Any], /, *arguments: Any, **options: Any
 ) -> Callable[[], Any]:
     """One of the three, ready to be called from `caller`, whose variables and futures it uses."""
-    inherited = caller.f_code.co_flags & __future__.annotations.compiler_flag
     if function is compile:
-        return partial(_compile_inheriting, inherited, *arguments, **options)
+        return partial(inheriting, compile_own, caller, *arguments, **options)
     if not arguments:
         return partial(function, **options)
     code, *scopes = arguments
     if isinstance(code, (str, bytes)):
         blanks: Any = " \t" if isinstance(code, str) else b" \t"
         text = code.lstrip(blanks) if function is eval else code
-        code = compile_own(text, "<string>", function.__name__, inherited)
+        code = compile_own(text, "<string>", function.__name__, _futures_of(caller))
     variables = scopes[0] if scopes else options.get("globals")
     if isinstance(variables, dict) and isinstance(code, CodeType) and _lacks_our_names(variables):
         names.share_with(variables)
     return partial(function, code, *scopes, **options)
 
 
-def _compile_inheriting(
-    inherited: int,
+def _futures_of(frame: FrameType) -> int:
+    return frame.f_code.co_flags & __future__.annotations.compiler_flag
+
+
+def inheriting(
+    function: Callable[..., Any],
+    caller: FrameType,
     /,
     source: Any,
     filename: Any,
@@ -80,8 +92,9 @@ def _compile_inheriting(
     *arguments: Any,
     **options: Any,
 ) -> Any:
-    flags |= 0 if dont_inherit else inherited
-    return compile_own(source, filename, mode, flags, True, *arguments, **options)
+    """Call a function like `compile` as if from `caller`, whose future statements it inherits."""
+    flags |= 0 if dont_inherit else _futures_of(caller)
+    return function(source, filename, mode, flags, True, *arguments, **options)
 
 
 def _lacks_our_names(variables: dict[str, Any]) -> bool:

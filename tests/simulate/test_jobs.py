@@ -8,6 +8,7 @@ import textwrap
 import pytest
 import torch
 
+from tests.project import needs_the_startup_file
 from tests.support import environment, needs_simulator
 
 pytestmark = [needs_simulator, pytest.mark.slow]
@@ -52,16 +53,16 @@ def test_children_are_simulated_whatever_their_environment(mode, name, simulate)
     assert result.returncode == 0
 
 
-def test_a_shells_python_is_simulated_unless_the_shell_replaces_the_path(simulate):
+@needs_the_startup_file
+def test_a_shells_python_is_simulated_though_the_path_is_replaced(simulate):
     code = f"""
         import os, shlex, sys
         os.environ["PYTHONPATH"] = "mine"
         os.system(shlex.join([sys.executable, "-c", {NAME_IT!r}]))
-        os.system("PYTHONPATH=. true")
+        os.system("PYTHONPATH=. " + shlex.join([sys.executable, "-c", {NAME_IT!r}]))
     """
     result = simulate(code)
-    assert result.stdout == "sim:0\n"
-    assert "job.py:4: PlacementWarning: This command replaces PYTHONPATH" in result.stderr
+    assert result.stdout == "sim:0\n" * 2
 
 
 def test_a_child_runs_the_users_sitecustomize_and_imports_no_torch(simulate, tmp_path):

@@ -1,0 +1,89 @@
+"""Puts another program in this process's place, with its arguments, signals and status intact."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from placement._job.program import Program
+
+_SECONDS_FOR_A_GROUP_SIGNAL = 0.05
+_PASSED_ON = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM")
+
+
+def hand_over(program: Program) -> NoReturn:
+    """Start a command as the shell would, or a program for Python as plain `python` would."""
+    if program.executable is None:
+        replace_this_process([sys.executable, *_pythons_own_flags(), *program.words])
+    if sys.platform != "win32":
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python has turned these off
+            signal.signal(number, signal.SIG_DFL)
+    try:
+        replace_this_process(program.words, program.executable)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and sys.platform != "win32":  # a script with no `#!`
+            replace_this_process(["sh", program.executable, *program.words[1:]], "/bin/sh")
+        hint = " Check the interpreter in its first line, and that it has Unix line ends."
+        print(
+            f"placement: {program.executable!r} cannot be started: {error.strerror}."
+            + (hint if error.errno == errno.ENOENT else ""),
+            file=sys.stderr,
+        )
+        sys.exit(126)  # as the shell's
+
+
+def _pythons_own_flags() -> list[str]:
+    """Return such as the `-u` of `python -u -m placement run`."""
+    flags: list[str] = []
+    for word in sys.orig_argv[1:]:
+        if flags[-1:] not in (["-X"], ["-W"]) and not re.fullmatch(r"-[XW].*|-[^cm-]+", word):
+            break
+        flags.append(word)
+    return flags
+
+
+def replace_this_process(words: list[str], executable: str | None = None) -> NoReturn:
+    if sys.platform == "win32":
+        from placement._job.windows import run_to_the_end
+
+        os._exit(run_to_the_end(words, executable or words[0]))
+    os.execv(executable or words[0], words)
+
+
+def wait_in_place_of(child: int) -> int:
+    """Pass on the signals that are meant for a child, until it ends. Return its status.
+
+    One that goes to the whole process group, as Ctrl-C does, has reached the child already. A
+    witness in the group tells which those are, by dying of them. It also kills the child if this
+    process is killed.
+    """
+
+    def new_witness() -> subprocess.Popen[bytes]:
+        command = ["/bin/sh", "-c", 'ulimit -c 0; read line; kill -KILL "$0"', str(child)]
+        quiet = subprocess.DEVNULL
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+
+    def pass_on(number: int, frame: Any) -> None:
+        try:
+            witnesses[-1].wait(_SECONDS_FOR_A_GROUP_SIGNAL)
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError):
+                os.kill(child, number)
+        else:
+            witnesses.append(new_witness())
+
+    witnesses = [new_witness()]
+    with suppress(ValueError):  # only the main thread may
+        for number in (getattr(signal, name) for name in _PASSED_ON):
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, pass_on)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    witnesses[-1].kill()
+    witnesses[-1].wait()
+    return status

@@ -1,0 +1,84 @@
+"""Hooks the tools that compile a program's files by themselves. This module imports no torch."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+from collections.abc import Iterable
+from functools import wraps
+from importlib import import_module
+from types import CodeType, ModuleType
+from typing import Any
+
+from placement._core.imports import after_import
+from placement._errors import warn_once
+from placement._redirect.rewrite import files, sources
+from placement._redirect.rewrite.sources import compile_if_own
+
+__tracebackhide__ = True
+
+# Each compiles the program's code by itself. A function among its globals hides the builtin.
+TOOLS = (
+    *("runpy", "cProfile", "profile", "bdb", "trace", "timeit", "doctest", "coverage.execfile"),
+    *("_pytest.skipping", "IPython.core.interactiveshell", "IPython.utils.py3compat"),
+)
+_PROFILERS = ("cProfile", "profile")
+_PYTESTS_CACHE = ("_read_pyc", "_write_pyc")
+# What a loader compiles it may cache, and that would spoil a later run under plain Python.
+_OF_A_LOADER = ("source_to_code", "_call_with_frames_removed", "_compile_source")
+
+
+def hook() -> None:
+    import_module("runpy")  # it is frozen, so no loader of files sees it
+    for name in sys.modules.keys() & TOOLS:
+        hook_a_tool(name, sys.modules[name])
+    after_import("_pytest.assertion.rewrite", _hook_pytest)
+
+
+def hook_for_scripts_among(arguments: Iterable[str]) -> None:
+    """Rewrite a script that is named on the command line, whichever tool compiles it.
+
+    That serves debuggers, profilers and servers that are in no list. A program that is given no
+    script keeps Python's own `compile`.
+    """
+    named = (word for word in arguments if word.endswith(".py") and os.path.isfile(word))
+    if not (scripts := set(map(os.path.realpath, named))):
+        return
+
+    @wraps(sources.pythons_compile)
+    def compile_(source: Any, filename: Any, mode: str, *more: Any, **options: Any) -> Any:
+        caller, file = sys._getframe(1), os.fsdecode(filename)
+        is_the_script = file.endswith(".py") and os.path.realpath(file) in scripts
+        is_to_run = is_the_script and caller.f_code.co_name not in _OF_A_LOADER
+        function = compile_if_own if is_to_run else sources.pythons_compile
+        return sources.inheriting(function, caller, source, filename, mode, *more, **options)
+
+    vars(builtins)["compile"] = compile_
+
+
+def hook_a_tool(name: str, tool: ModuleType) -> None:
+    vars(tool)["compile"] = compile_if_own
+    if name in _PROFILERS:
+        vars(tool)["exec"] = _exec_rewritten
+
+
+def _exec_rewritten(code: Any, *scopes: Any) -> None:
+    exec(compile_if_own(code, "<string>", "exec") if isinstance(code, str) else code, *scopes)
+
+
+def _hook_pytest(rewriter: ModuleType) -> None:
+    """It compiles a test once it has rewritten the asserts, so they still show what was written."""
+    read, write = (vars(rewriter).get(name) for name in _PYTESTS_CACHE)
+    if not (read and write):
+        warn_once("pytest", "Test files are not redirected in this pytest. Add --assert=plain.")
+        return
+
+    def read_unless_own(source: Any, *arguments: Any) -> Any:
+        return None if files.is_own(str(source)) else read(source, *arguments)
+
+    def write_unless_own(state: Any, code: CodeType, *arguments: Any) -> Any:
+        return not files.is_own(code.co_filename) and write(state, code, *arguments)
+
+    hook_a_tool(rewriter.__name__, rewriter)
+    vars(rewriter).update(zip(_PYTESTS_CACHE, (read_unless_own, write_unless_own), strict=True))
