@@ -15,7 +15,6 @@ from placement._move.rules.tensors import Mover, Step, TensorRules
 from placement._walk.graph import Graph, Note
 from placement._walk.identity import NOTHING, IdentityDict, Things
 from placement._walk.paths import Paths
-from placement._walk.type_info import TYPES
 
 
 class Plan(NamedTuple):
@@ -53,8 +52,8 @@ def make_plan(graph: Graph, request: Request) -> Plan:
         keeps_dtype |= (tensor for group in tied if keeps_dtype & group for tensor in group)
     uncast = NOTHING
     if request.goal.dtype:
-        built = (root for root in graph.roots if request.built and not TYPES[type(root)].container)
-        uncast = keeps_dtype | casts.passed_by(graph, request.whole | built)
+        owning = request.whole | (graph.roots if request.built else ())
+        uncast = keeps_dtype | casts.passed_by(graph, owning)
     methods = own_methods(graph, request, uncast)
     rules = TensorRules(graph, request, methods, uncast)
     steps = rules.steps()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import UserDict
 from collections.abc import Iterable
 from typing import Any, TypeVar, overload
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from placement._core.render import quoted
 from placement._move.options import checked_options
@@ -71,8 +72,7 @@ def prefetch(
         raise ValueError(f"depth={depth} would fetch nothing ahead. Use 1 or more.")
     if not (hasattr(type(batches), "__iter__") or hasattr(type(batches), "__getitem__")):
         raise TypeError(f"prefetch takes a loader or another iterable, not {quoted(batches)}.")
-    parts = batches.values() if isinstance(batches, dict) else batches
-    if isinstance(batches, (dict, list, tuple)) and any(isinstance(p, DataLoader) for p in parts):
+    if _is_a_collection_of_loaders(batches):
         raise TypeError(
             f"prefetch takes one loader, and was given a {type(batches).__name__} of them. "
             "Call it on each loader."
@@ -81,3 +81,12 @@ def prefetch(
     target = global_chooser.device(device_id)
     options = checked_options(target, dtype, False, skip_keys, keep_dtype, arrays)
     return stand_in_for(batches, Settings(device_id, depth, options))
+
+
+def _is_a_collection_of_loaders(thing: object, levels: int = 4) -> bool:
+    """Return True for what Lightning would take for several loaders. Its first item tells."""
+    if not (levels and isinstance(thing, (dict, UserDict, list, tuple))):
+        return False
+    first = next(iter(thing if isinstance(thing, (list, tuple)) else thing.values()), None)
+    is_one = isinstance(first, (DataLoader, IterableDataset, StandIn))
+    return is_one or _is_a_collection_of_loaders(first, levels - 1)

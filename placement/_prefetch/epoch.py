@@ -20,6 +20,8 @@ _Batch = TypeVar("_Batch")
 class Epoch(Generic[_Batch]):
     """Moves the batches of the loader's own iterator, whose attributes it passes on."""
 
+    __slots__ = ("_has_begun", "_moved", "_sending_parcels", "_source", "_target", "__weakref__")
+
     def __init__(self, loader: Any, settings: Settings, start: Callable[[Any], Any] = iter) -> None:
         self._target = target = settings.target()
         self._sending_parcels = partial(sending_parcels, loader)
@@ -64,3 +66,7 @@ class Epoch(Generic[_Batch]):
         if name.startswith("__") or name == "_source":
             raise AttributeError(f"The iterator of prefetch has no attribute {name!r}.")
         return getattr(self._source, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_ours = name in Epoch.__slots__
+        object.__setattr__(self, name, value) if is_ours else setattr(self._source, name, value)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from functools import wraps
+from functools import lru_cache, wraps
 from types import GeneratorType, MethodType, new_class
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -62,22 +62,23 @@ def _next(stand_in: Any) -> Any:
     return next(own[_EPOCH])
 
 
-def _answering_for(stand_in: object, method: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a method of the loader's, so that a `return self` gives the stand-in."""
+@lru_cache(maxsize=1024)
+def _for_a_stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a method of the loader's into one of the stand-in's, for which `self` is itself."""
 
-    @wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
+    @wraps(function)
+    def method(stand_in: object, /, *args: Any, **kwargs: Any) -> Any:
+        result = function(_loader(stand_in), *args, **kwargs)
         return stand_in if result is _loader(stand_in) else result
 
-    return call
+    return method
 
 
 # A stand-in has each of these only if its loader does.
 _SPECIAL_METHODS: dict[str, Callable[..., Any]] = {
     "__len__": lambda stand_in: len(_loader(stand_in)),
     "__next__": _next,
-    "__enter__": lambda stand_in: _answering_for(stand_in, _loader(stand_in).__enter__)(),
+    "__enter__": lambda stand_in: _for_a_stand_in(type(_loader(stand_in)).__enter__)(stand_in),
     "__exit__": lambda stand_in, *error: _loader(stand_in).__exit__(*error),
     "__del__": lambda stand_in: None,  # the loader may outlive it
 }
@@ -128,8 +129,9 @@ class StandIn(Generic[_Batch]):
         if name in own or (name.startswith("__") and name.endswith("__")):
             return object.__getattribute__(self, name)
         found = getattr(loader, name)
-        is_a_method = type(found) is MethodType and found.__self__ is loader
-        return _answering_for(self, found) if is_a_method and hasattr(type(loader), name) else found
+        if type(found) is MethodType and found.__self__ is loader:
+            return MethodType(_for_a_stand_in(found.__func__), self)
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn":

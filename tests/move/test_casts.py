@@ -448,3 +448,34 @@ def test_an_agents_own_tensors_keep_their_dtype(device_or_meta):
     for agent in (passed, place(device_or_meta, dtype=HALF)(lambda: Agent())()):
         assert (agent.net.weight.dtype, agent.noise.sigmas.dtype) == (HALF, SINGLE)
         assert agent.noise.sigmas.device == device_or_meta
+
+
+def test_a_childs_to_may_compute_in_another_dtype(device):
+    class Rotary(nn.Module):
+        def to(self, device):
+            self.table = (self.step.float() * 333).cos()
+            self.limit = self.step.new_tensor([999.0])
+
+    model = nn.Sequential(child := Rotary())
+    child.register_buffer("step", torch.tensor([3.0]))
+    child.table, child.limit = torch.zeros(1), torch.tensor([999.0])
+    to_device(model, device, dtype=HALF)
+    assert (child.table.item(), child.limit.item()) == (pytest.approx(0.99965, abs=1e-4), 999)
+
+
+def test_keep_dtype_holds_against_a_wider_cast_and_a_table_that_is_made_again(device):
+    class Widening(nn.Linear):
+        def to(self, device, dtype=None):
+            self.table = torch.tensor([999.0]).to(device, dtype)
+            self.bias.data = super().to(device).bias.data.float()
+
+    model = Widening(1, 1).half()
+    model.table = torch.tensor([999.0])
+    to_device(model, device, dtype=HALF, keep_dtype=["table", "bias"])
+    assert (model.table.item(), model.bias.dtype, device_of(model)) == (999, torch.half, device)
+
+
+def test_a_records_tensors_beside_a_model_keep_their_dtype(device_or_meta):
+    sampler = types.SimpleNamespace(net=nn.Linear(1, 1), steps=numbers())
+    moved = to_device(sampler, device_or_meta, dtype=HALF)
+    assert (moved.net.weight.dtype, moved.steps.dtype) == (HALF, SINGLE)

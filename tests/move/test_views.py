@@ -105,11 +105,11 @@ def test_a_buffers_views_and_second_name_follow_it(device):
     assert model.tail.tolist() == [2, 3]
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_a_table_that_is_also_a_buffer_keeps_its_dtype(persistent, device):
+@pytest.mark.parametrize("as_a_buffer", [lambda t: t, lambda t: t[:, None], torch.detach])
+def test_a_table_that_is_also_a_buffer_keeps_its_dtype(as_a_buffer, device):
     model = nn.Module()
-    model.register_buffer("angles", torch.tensor([999.0]), persistent=persistent)
-    model.original = model.angles
+    model.original = torch.tensor([999.0])
+    model.register_buffer("angles", as_a_buffer(model.original))
     to_device(model, device, dtype=HALF)
     assert (model.angles.item(), model.original.item(), device_of(model)) == (1000, 999, device)
 

@@ -84,8 +84,9 @@ def test_the_allocator_is_told_of_the_consumers_stream(sim):
         assert firsts(arrived) == [0, 1, 2] and told == [consumer.stream_id] * 2
 
 
-def test_a_batch_for_which_there_is_no_room_yet_is_moved_in_its_turn():
-    device, _ = start_simulator(memory=2**20)
+def test_a_batch_for_which_there_is_no_room_yet_is_moved_in_its_turn(sim):
+    gc.collect()
+    device, _ = start_simulator(memory=torch.sim.memory_allocated(0) + 2**20)
     loader = DataLoader([torch.full((150_000,), n / 1) for n in range(3)], None, num_workers=1)
     epoch = once_the_workers_are_idle(prefetch(loader, device))
     assert [next(epoch)[0].item() for _ in range(3)] == [0, 1, 2]

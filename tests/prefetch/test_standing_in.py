@@ -198,7 +198,7 @@ def test_next_does_not_start_it_again_and_return_self_gives_the_stand_in(sim):
 
 def test_several_loaders_at_once_are_refused():
     with pytest.raises(TypeError, match="Call it on each loader"):
-        prefetch({"a": DataLoader([1]), "b": DataLoader([2])})
+        prefetch({"a": [DataLoader([1]), DataLoader([2])]})
 
 
 def test_lightnings_combined_loader_is_still_one(sim):
@@ -210,3 +210,11 @@ def test_lightnings_combined_loader_is_still_one(sim):
 
 def test_an_array_of_text_rides_along(sim):
     assert next(iter(prefetch([np.array(["a"])]))).tolist() == ["a"]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_method_goes_with_a_copy(clone):
+    wrapped = prefetch(source := Restarting())
+    assert wrapped.rewound == wrapped.rewound
+    copied, rewind = clone((wrapped, wrapped.rewound))
+    assert (rewind() is copied, copied.position, source.position) == (True, 0, 3)

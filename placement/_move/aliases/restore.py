@@ -46,11 +46,13 @@ def restored(aliases: Aliases, request: Request, named: Things, work: Transactio
 
 
 def _is_a_table(view: Member, base: Member) -> bool:
-    """Return True for a plain attribute that is also registered as a buffer.
+    """Return True for a plain attribute that is also registered as a buffer, in whatever shape.
 
     That is how a noise schedule or a rotary embedding keeps its float32 original.
     """
-    return view.tensor is base.tensor and not isinstance(base.tensor, Parameter)
+    is_the_original = view.tensor is base.tensor or view.tensor._base is None
+    is_all_of_it = view.layout.size == base.layout.size
+    return is_the_original and is_all_of_it and not isinstance(base.tensor, Parameter)
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:

@@ -44,10 +44,7 @@ class Converter:
         names |= plan.request.options.skip_keys if self.goal.dtype else frozenset()
         if behind.roots and names:
             self.keeps_dtype = casts.never_cast(behind, names, plan.keeps_dtype)
-        self.named = NamedTensors(self.goal)
-        self.named.add(self.keeps_dtype if names else NOTHING)
-        if plan.request.late:  # torch would not call these methods, so they are not to cast
-            self.named.add(leaf.tensor for leaf in (self._leaves | behind.leaves).values())
+        self.named = NamedTensors(self.keeps_dtype if names else NOTHING, self.goal)
 
     def stays(self, tensor: Tensor) -> bool:
         return tensor in self._staying
@@ -57,9 +54,7 @@ class Converter:
 
     def spare(self, things: Iterable[object]) -> None:
         """Cast none of the tensors among these from now on."""
-        tensors = [thing for thing in things if issubclass(type(thing), Tensor)]
-        self.keeps_dtype.update(tensors)
-        self.named.add(tensors)
+        self.keeps_dtype.update(thing for thing in things if issubclass(type(thing), Tensor))
 
     def goal_for(self, tensor: Tensor) -> Goal:
         return self.goal.sparing(tensor, self.keeps_dtype)

@@ -12,6 +12,7 @@ from placement._move.goal import Goal
 from placement._move.overrides import calls
 from placement._move.overrides.converter import Converter
 from placement._move.overrides.destinations import Destinations
+from placement._move.overrides.dtypes import DtypesBefore
 from placement._move.overrides.intercept import InterceptTo
 from placement._move.overrides.lineage import Lineage
 from placement._move.parameters import skipped_buffers
@@ -94,19 +95,23 @@ class ModulesWithMethods:
 
     def _call_apply(self, module: Module) -> None:
         mode = InterceptTo(self._converter, self._lineage, knows_dtype=True)
+        named = DtypesBefore(module, self._converter.named.__contains__)
         calls.call(partial(module._apply, mode.convert), module, mode)
+        named.restore(self._converter.goal)
         self.done.update(module.modules())
 
-    def _call_to(self, module: Module) -> None:
+    def _call_to(self, module: Module, *, may_cast: bool = True) -> None:
         own_to, goal = own_to_of(module), self._converter.goal
         goal = goal.sparing(module, self._plan.uncast)
         takes_dtype = bool(own_to and own_to.takes_dtype)
         mode = InterceptTo(self._converter, self._lineage, knows_dtype=takes_dtype)
         given = goal if takes_dtype else goal.uncast()
+        kept = DtypesBefore(module, lambda tensor: not may_cast or tensor in self._converter.named)
         result = calls.call_to(module, module, given, self._converter.copier.non_blocking, mode)
         if isinstance(result, Module) and result is not module:  # it moved a copy instead
             del result
             self._call_apply(module)
+        kept.restore(goal)
         self.done.update(module.modules())
         if goal.dtype and not takes_dtype:
             self.left_to_cast.append(module)
@@ -120,7 +125,7 @@ class ModulesWithMethods:
         self._saved_for_a_try.update(exposed.objects.values())  # what children share is walked once
         undo.save_exposed(exposed)
         try:
-            self._call_to(module)
+            self._call_to(module, may_cast=False)
             if self._plan.request.late and (tied := self._lineage.untied_in(module)) is not None:
                 self.done -= module.modules()
                 raise PlacementError(f"it would untie {self._plan.paths.of(tied)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import UserDict, UserList
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -14,7 +14,7 @@ from placement._walk.access import ATTRIBUTE, ITEM, field_names
 from placement._walk.graph import Graph, Link, registered_in
 from placement._walk.identity import NOTHING, IdentitySet, Things
 from placement._walk.leaf import Role
-from placement._walk.type_info import KEYED, TYPES
+from placement._walk.type_info import KEYED, RECORD, TYPES
 
 _NO_NAME = object()
 
@@ -38,16 +38,18 @@ def never_cast(graph: Graph, names: Collection[Any], known: Things) -> Things:
     return kept | _following(graph, kept)
 
 
-def passed_by(graph: Graph, owners: Iterable[Any] = ()) -> Things:
+def passed_by(graph: Graph, owners: Things = NOTHING) -> Things:
     """Return what modules hold in plain attributes, to which `Module.to` never comes.
 
     Authors put a table there so that it stays float32. Only a module's own method may cast it.
-    So it is with the tensors that `owners`, such as an agent, hold beside their modules.
+    So it is with what records, and `owners` such as an agent, hold beside their modules.
     """
     reached = graph.reached_by_torch()
     if not reached or len(graph.objects) == len(reached):
         return NOTHING
-    owning = graph.above(graph.modules) & owners
+    holders = (each for each in graph.above(graph.modules) if not TYPES[type(each)].container)
+    owning = [each for each in holders if each in owners or TYPES[type(each)].kind == RECORD]
+    owning = [each for each in owning if graph.owner_of(each) is None]
     held = graph.below([*graph.modules, *owning]) - [*reached, *owning]
     held.update(t for module in graph.modules for _, t in registered_in(module))
     weights = IdentitySet(t for module in reached for _, t in registered_in(module))
