@@ -70,13 +70,14 @@ def wait_in_place_of(child: int) -> int:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
 
     def pass_on(number: int, frame: Any) -> None:
-        try:
-            witnesses[-1].wait(_SECONDS_FOR_A_GROUP_SIGNAL)
-        except subprocess.TimeoutExpired:
+        witness = witnesses[-1]
+        with suppress(subprocess.TimeoutExpired):
+            witness.wait(_SECONDS_FOR_A_GROUP_SIGNAL)
+        if witness.returncode == -number:
+            witnesses.append(new_witness())
+        else:
             with suppress(ProcessLookupError):
                 os.kill(child, number)
-        else:
-            witnesses.append(new_witness())
 
     witnesses = [new_witness()]
     with suppress(ValueError):  # only the main thread may

@@ -10,6 +10,7 @@ import faulthandler
 import os
 import signal
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -39,7 +40,8 @@ def start_watching(is_over: Callable[[], bool], conclude: Callable[[], object]) 
     with suppress(ChildProcessError):  # SIGCHLD may be ignored
         os.waitpid(between, 0)
     os.close(reader)
-    os.register_at_fork(after_in_child=_WritingEnd(writer).let_go)
+    end = _WritingEnd(writer)
+    os.register_at_fork(before=end.hold_off, after_in_parent=end.resume, after_in_child=end.let_go)
     if packets and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         # So that the report comes before the process ends. This handler, in C, writes a traceback
         # piece by piece and then lets the signal kill. The pipe holds one piece, so it waits.
@@ -69,6 +71,14 @@ class _WritingEnd:
 
     def __init__(self, writer: int) -> None:
         self._writer: int | None = writer
+        self._this_thread = threading.local()
+
+    def hold_off(self) -> None:
+        """Block SIGTERM, which could otherwise reach the child before it has let go."""
+        self._this_thread.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def resume(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._this_thread.mask)
 
     def let_go(self) -> None:
         if self._writer is not None:
@@ -76,6 +86,7 @@ class _WritingEnd:
             os.dup2(nowhere, self._writer, inheritable=False)
             os.close(nowhere)
             self._writer = None
+        self.resume()
 
 
 def _watch(

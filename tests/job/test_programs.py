@@ -30,6 +30,7 @@ def forms(project):
     project.write("app/helper.py", SHOW)
     zipapp.create_archive(project.folder / "app", interpreter="/usr/bin/env python3")
     with zipfile.ZipFile(project.folder / "modules.zip", "w") as archive:
+        archive.writestr("inner/__init__.py", "")
         archive.writestr("inner/__main__.py", SHOW)
     py_compile.compile(project.folder / "script.py", project.folder / "compiled.pyc")
     return project
