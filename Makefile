@@ -26,10 +26,15 @@ ON_VULKAN := env PYTHONPATH=$(abspath $(ENVS)/vulkan) \
 ON_TORCHADA := env PYTHONPATH=tests/stacks/musa_stub:$(ENVS)/torchada TORCH_EXTENSIONS_DIR=/dev/null
 ON_TORCHAX := unshare -n env PYTHONPATH=$(ENVS)/torchax JAX_PLATFORMS=cpu
 
+WINDOWS_WHEELS := -m pip install --quiet --platform win_amd64 --python-version 3.12 \
+	--only-binary=:all: --no-compile --upgrade --target $(ENVS)/windows/Lib/site-packages
+# What can differ on another Python or system: processes, imports, the rewrite and frames.
+PORTABLE := $(addprefix tests/,cli core doctor job prefetch redirect stored test_layout.py)
+
 .PHONY: demo test lint bench test-hardware test-xla test-oldest test-broken-packages \
 	test-pretrained test-install test-libraries test-rehearsal test-cuda test-operators \
 	test-compilers test-programs test-as-cuda test-vulkan test-torchada test-torchax coverage notebooks
-.PHONY: test-cuda-build test-cuda-runtime environments
+.PHONY: test-cuda-build test-cuda-runtime test-newest test-windows lint-workflows environments
 
 demo: $(VENV)/.has-placement
 	$(BIN)/python examples/train.py $(ARGS)
@@ -79,6 +84,9 @@ lint: $(VENV)/.has-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+lint-workflows: $(ENVS)/actionlint/.ready
+	$(ENVS)/actionlint/bin/actionlint .github/workflows/*.yml
+
 bench: $(VENV)/.has-tools $(ENVS)/cuda/.ready
 	$(BIN)/python benchmarks/loaders.py
 	$(BIN)/python benchmarks/frameworks.py
@@ -122,6 +130,12 @@ test-torchax: $(ENVS)/torch-2.9/.ready $(ENVS)/torchax/.ready
 test-oldest: $(ENVS)/oldest/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/oldest/bin/python -m pytest -n 2 $(ARGS)
 
+test-newest: $(ENVS)/newest/.ready
+	OMP_NUM_THREADS=1 $(ENVS)/newest/bin/python $(SUITE) $(PORTABLE) tests/diagnose tests/place $(ARGS)
+
+test-windows: $(ENVS)/windows/.ready
+	OMP_NUM_THREADS=1 .ci/wine $(ENVS)/windows -m pytest $(PORTABLE) $(ARGS)
+
 test-broken-packages: $(VENV)/.has-tools $(ENVS)/broken/.ready $(ENVS)/npu/.ready
 	$(BIN)/python -m pytest -m stack tests/stacks/test_broken_packages.py $(ARGS)
 
@@ -146,7 +160,7 @@ test-install: $(VENV)/.has-tools
 
 # What the longer targets need, so that `make -j2` can install it side by side.
 environments: $(ENVS)/cuda/.ready $(VENV)/.has-tools $(addprefix $(ENVS)/,$(addsuffix /.ready,\
-	oldest torch-2.9 xla))
+	oldest torch-2.9 xla newest windows))
 	$(ENVS)/cuda/bin/python -c '$(BUILD_THE_SIMULATOR)' & \
 		$(BIN)/python -c '$(BUILD_THE_SIMULATOR)'; wait
 
@@ -187,6 +201,28 @@ $(ENVS)/torch-2.9/.ready: pyproject.toml
 $(ENVS)/oldest/.ready: pyproject.toml
 	$(CONDA_CREATE) -p $(abspath $(@D)) python=3.10 'pytorch=2.4.1=cpu_generic*' 'numpy<2' pip
 	$(@D)/bin/python -m pip install --quiet pytest pytest-xdist attrs pydantic -e .
+	touch $@
+
+$(ENVS)/newest/.ready: pyproject.toml
+	$(CONDA_CREATE) -p $(abspath $(@D)) python=3.14 'pytorch=*=cpu_generic*' numpy pip
+	$(@D)/bin/python -m pip install --quiet pytest pytest-xdist attrs pydantic debugpy -e .
+	touch $@
+
+# Wine 8 lacks what _wmi calls, and Python does without it. pip would read torch's requirements as
+# for Linux, so they are listed.
+$(ENVS)/windows/.ready: pyproject.toml | $(BIN)/python
+	command -v wine || { apt-get update -qq && \
+		apt-get install -qq -y --no-install-recommends wine wine64 iproute2; }
+	$(CONDA_CREATE) --no-pyc --platform win-64 -p $(abspath $(@D)) python=3.12
+	rm -f $(@D)/DLLs/_wmi.pyd
+	$(BIN)/python $(WINDOWS_WHEELS) numpy psutil filelock rich nvidia-ml-py pytest colorama \
+		typing_extensions sympy networkx jinja2 fsspec
+	$(BIN)/python $(WINDOWS_WHEELS) --no-deps torch==2.9.1
+	cp placement/_job/startup/placement_job.pth $(@D)/Lib/site-packages
+	touch $@
+
+$(ENVS)/actionlint/.ready:
+	$(CONDA_CREATE) -p $(abspath $(@D)) actionlint
 	touch $@
 
 $(ENVS)/hip/.ready:
