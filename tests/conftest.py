@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+import sys
 from collections import Counter
 
 import pytest
@@ -15,6 +17,8 @@ from tests.stacks.limits import LIMITS, limit_of
 from tests.support import STEERING_VARIABLES, start_simulator
 
 os.environ["JAX_PLATFORMS"] = "cpu"
+if "forkserver" in multiprocessing.get_all_start_methods():
+    multiprocessing.set_forkserver_preload(["torch"])  # or each worker would import it anew
 _DEVICE_FIXTURES = {"device", "device_or_meta", "streamed", "compiling"}
 _LIMITS_MET = pytest.StashKey[Counter]()
 
@@ -94,6 +98,15 @@ def device(request, host):
 @pytest.fixture
 def device_or_meta(request, host):
     return _device_for(request)
+
+
+@pytest.fixture
+def forking(monkeypatch):
+    """A loader's workers are forked, so its parts may be local functions and classes."""
+    if sys.platform != "linux":
+        pytest.skip("needs fork")
+    context = multiprocessing.context._default_context
+    monkeypatch.setattr(context, "_actual_context", multiprocessing.get_context("fork"))
 
 
 @pytest.fixture

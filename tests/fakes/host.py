@@ -1,6 +1,9 @@
 """A made-up machine: a PCI tree as Linux's sysfs lays it out, and packages on the path."""
 
+import os
 import textwrap
+
+import pytest
 
 NVIDIA, AMD, INTEL, MOORE_THREADS, AMAZON, GOOGLE = 0x10DE, 0x1002, 0x8086, 0x1ED5, 0x1D0F, 0x1AE0
 
@@ -13,6 +16,8 @@ class Host:
         self.site.mkdir()
 
     def plug_in(self, maker, model=0x744C, *, driver=None, address=None, device_class=0x030000):
+        if os.name == "nt":
+            pytest.skip("sysfs has names that Windows forbids")
         folder = self._bus / (address or f"0000:{len(list(self._bus.iterdir())) + 1:02x}:00.0")
         folder.mkdir()
         for name, value in (("vendor", maker), ("device", model), ("class", device_class)):

@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
 import pynvml
+import pytest
 import torch
 
 from placement._select.chooser import global_chooser
@@ -72,6 +73,8 @@ def _properties(name, **more):
 
 def nvml(patch, cards, **options):
     """Puts the real pynvml on the stand-in library, which is returned."""
+    if sys.platform != "linux":
+        pytest.skip("the stand-in for NVML is built for Linux")
     library = ctypes.CDLL(str(stand_ins.nvml_library()))
     patch.setattr(pynvml, "nvmlLib", library)
     patch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
@@ -87,7 +90,14 @@ def cpu_only(patch):
     patch.setattr(torch.xpu, "device_count", lambda: 0)
     if hasattr(torch._C, "_cuda_getDeviceCount"):  # by which torch tells that it is a CUDA build
         patch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 0)
-    nvml(patch, [], error=stand_ins.LIBRARY_NOT_FOUND)
+    if sys.platform == "linux":
+        nvml(patch, [], error=stand_ins.LIBRARY_NOT_FOUND)
+    else:
+        patch.setattr(pynvml, "_LoadNvmlLibrary", _find_no_library)
+
+
+def _find_no_library():
+    raise pynvml.NVMLError(stand_ins.LIBRARY_NOT_FOUND)
 
 
 def cuda(patch, cards=None, *, visible=None, built_for="sm_80 sm_90", **nvml_options):

@@ -71,6 +71,14 @@ WAYS_TO_HOLD = [
 ]
 
 
+def twice(sample):
+    return [sample, sample * 2]
+
+
+def in_a_tuple(index):
+    return (even(index),)
+
+
 def joined(samples):
     return [torch.cat(samples), torch.stack([sample[:LENGTH] for sample in samples]), samples[0]]
 
@@ -78,8 +86,8 @@ def joined(samples):
 @pytest.mark.parametrize(
     ("make", "options"),
     [
-        (numbered, {"collate_fn": lambda sample: [sample, sample * 2]}),
-        (lambda index: (even(index),), {"batch_size": 2, "collate_fn": None, "num_workers": 2}),
+        (numbered, {"collate_fn": twice}),
+        (in_a_tuple, {"batch_size": 2, "collate_fn": None, "num_workers": 2}),
         (numbered, {"batch_size": 2, "collate_fn": joined, "persistent_workers": True}),
     ],
 )
@@ -136,7 +144,7 @@ def test_a_copy_that_does_not_wait_has_its_own_batch(streamed):
     assert [copy[-1].item() for copy in copies] == list(range(30))
 
 
-def test_two_tensors_over_one_array_have_their_own_lives():
+def test_two_tensors_over_one_array_have_their_own_lives(forking):
     def collate(samples):
         array = torch.stack(samples).numpy()
         return torch.from_numpy(array), torch.from_numpy(array[0])
@@ -146,7 +154,7 @@ def test_two_tensors_over_one_array_have_their_own_lives():
     assert [first[-1].item() for first in kept] == list(range(0, 40, 2))
 
 
-def test_a_workers_memory_stays_bounded_while_very_large_batches_vary():
+def test_a_workers_memory_stays_bounded_while_very_large_batches_vary(forking):
     def make(index):
         return torch.ones((33 + index * 7 % 16) * 2**18), psutil.Process().memory_info().rss
 
@@ -154,7 +162,7 @@ def test_a_workers_memory_stays_bounded_while_very_large_batches_vary():
     assert max(sizes) - sizes[0] < 14 * 48 * 2**20
 
 
-def test_memory_stays_bounded_while_shapes_grow():
+def test_memory_stays_bounded_while_shapes_grow(forking):
     before = slabs_of()
     loader = loader_of(lambda index: torch.ones(int(LENGTH * 1.06**index)), length=80)
     assert max(len(slabs_of() - before) for _ in prefetch(loader)) <= 16
@@ -166,7 +174,7 @@ def test_slabs_go_with_the_workers_though_the_iterator_stays():
     assert slabs_of() <= before
 
 
-def test_slabs_go_with_a_worker_that_is_killed():
+def test_slabs_go_with_a_worker_that_is_killed(forking):
     before = slabs_of()
     loader = loader_of(lambda index: [even(index), os.getpid()], persistent_workers=True)
     (worker,) = {pid for _, pid in prefetch(loader)}
@@ -181,6 +189,7 @@ def test_slabs_go_with_a_worker_that_is_killed():
 LARGE_BATCHES = """
 import numpy as np, torch
 from placement import prefetch
+torch.multiprocessing.set_start_method("fork")
 table = torch.ones(2**20)
 def make(index):
     return np.full(2**21, index, np.uint8), torch.full((2**19,), index), table[:2]
@@ -229,6 +238,7 @@ def test_a_batch_may_have_more_large_tensors_than_there_are_files(kind):
         from torch.utils.data import DataLoader, default_collate
         from placement import prefetch
         from tests.prefetch.loaders import Made
+        torch.multiprocessing.set_start_method("fork")
         resource.setrlimit(resource.RLIMIT_NOFILE, (400, {hard}))
         fresh = lambda _: [torch.full((33_000,), float(n)) for n in range(450)]
         own, options = lambda samples: default_collate(samples), dict(num_workers=1, timeout=60)

@@ -54,7 +54,7 @@ def test_the_epoch_goes_on_after_ctrl_c(streamed):
     assert outcomes(prefetch(loader, streamed)) == [0, KeyboardInterrupt, 2, 3]
 
 
-def test_a_batch_that_cannot_be_sent_is_an_error_and_not_a_hang():
+def test_a_batch_that_cannot_be_sent_is_an_error_and_not_a_hang(forking):
     batches = iter(prefetch(loader_of(lambda index: index or threading.Lock(), timeout=60)))
     with pytest.raises(TypeError, match="cannot pickle"):
         next(batches)
@@ -83,7 +83,7 @@ def test_a_new_attribute_is_read_back_and_deleted(make, name):
 
 
 @pytest.mark.parametrize("is_on_the_wrapper", [True, False])
-def test_clearing_the_iterator_restarts_persistent_workers(is_on_the_wrapper):
+def test_clearing_the_iterator_restarts_persistent_workers(is_on_the_wrapper, forking):
     loader = loader_of(lambda _: os.getpid(), persistent_workers=True)
     wrapped = prefetch(loader)
     before = set(wrapped)
@@ -150,7 +150,7 @@ def test_it_has_a_length_and_a_next_only_where_the_loader_does():
     assert next(prefetch(sources[1])) == 1
 
 
-def test_its_collate_fn_passes_for_the_loaders(sim):
+def test_its_collate_fn_passes_for_the_loaders(sim, forking):
     wrapped = prefetch(loader := DataLoader(range(4), batch_size=2, num_workers=1))
     assert wrapped.collate_fn == loader.collate_fn
     assert isinstance(wrapped.collate_fn, type(loader.collate_fn))

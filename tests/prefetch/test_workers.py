@@ -59,7 +59,7 @@ def description(batch):
     }
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_the_batches_are_the_loaders_own_in_every_way(method):
     ours = prefetch(loader_of(odd_batch, multiprocessing_context=method))
     assert list(map(description, ours)) == list(map(description, loader_of(odd_batch)))
@@ -79,10 +79,11 @@ def test_the_default_collation_gives_the_same():
 
 
 @pytest.mark.parametrize("batch_size", [None, 2])
-def test_there_are_never_too_many_open_files(batch_size):
+def test_there_are_never_too_many_open_files(batch_size, forking):
     output = run_code(f"""
         import resource, torch
         from placement import prefetch
+        torch.multiprocessing.set_start_method("fork")
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         class Samples(torch.utils.data.Dataset):
             def __len__(self): return 4
@@ -192,7 +193,7 @@ def test_a_workers_error_comes_in_its_turn():
         next(batches)
 
 
-def test_an_iterable_dataset_ends():
+def test_an_iterable_dataset_ends(forking):
     class Counting(IterableDataset):
         def __iter__(self):
             return map(torch.tensor, range(5))
@@ -230,7 +231,7 @@ def test_rows_of_a_small_dataset_do_not_each_bring_a_copy_of_it():
     assert len({row.untyped_storage().data_ptr() for row in rows}) <= 2
 
 
-def test_persistent_workers_end_with_an_owner_whose_methods_they_run():
+def test_persistent_workers_end_with_an_owner_whose_methods_they_run(forking):
     class Trainer:
         def __init__(self):
             self.loader = loader_of(process_id, persistent_workers=True, worker_init_fn=self.seed)
@@ -243,7 +244,7 @@ def test_persistent_workers_end_with_an_owner_whose_methods_they_run():
     assert ends_soon(worker)
 
 
-def test_a_subclass_may_forward_attributes_and_use_its_collate_fn():
+def test_a_subclass_may_forward_attributes_and_use_its_collate_fn(forking):
     class Shifting:
         def __call__(self, index):
             return index + self.shift
@@ -260,7 +261,7 @@ def test_a_subclass_may_forward_attributes_and_use_its_collate_fn():
     assert list(prefetch(loader)) == [99, 100, 101, 102, 103]
 
 
-def test_the_loader_may_be_iterated_itself_in_between():
+def test_the_loader_may_be_iterated_itself_in_between(forking):
     class Counting(IterableDataset):
         def __iter__(self):
             return iter(range(2))

@@ -4,10 +4,12 @@ import marshal
 import os
 import py_compile
 import signal
+import sys
 
 import pytest
 
 from tests.project import IS_REWRITTEN, RUN
+from tests.support import needs_posix
 
 UNUSED = "never used the device"
 ASK = "import torch; print(torch.cuda.is_available())"
@@ -181,9 +183,12 @@ def test_a_script_under_debugpy(project):
     assert result.stdout == "True\n", result.stderr
 
 
+@needs_posix
 def test_homebrews_link_to_the_standard_library_does_not_make_it_the_users(project):
-    project.write(
-        "brew/sitecustomize.py", "import sys; sys.base_prefix = sys.base_exec_prefix = '/opt'"
+    (project.folder / "link").symlink_to(sys.base_prefix)
+    prefix = (
+        f"import sys; sys.base_prefix = sys.base_exec_prefix = {str(project.folder / 'link')!r}"
     )
-    code = "import tarfile; print('placement' in str(tarfile.TarInfo.isreg.__code__.co_names))"
-    assert project.lines(code, paths=["brew"]) == ["False"]
+    project.write("brew/sitecustomize.py", prefix)
+    code = "import tarfile; print(*tarfile.TarInfo.isreg.__code__.co_names)"
+    assert project.lines(code, paths=["brew"]) == ["type REGULAR_TYPES"]

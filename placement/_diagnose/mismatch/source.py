@@ -19,6 +19,7 @@ from placement._diagnose.frames import variables
 
 UNKNOWN = object()
 _PLAIN_KEYS = (str, int)
+_IS_GONE = "is_gone"
 
 
 def tree_of(entry: TracebackType) -> ast.AST:
@@ -29,7 +30,21 @@ def tree_of(entry: TracebackType) -> ast.AST:
 @lru_cache(maxsize=32)
 def _parsed(source: str) -> ast.AST:
     """So that a node can be found again in its tree."""
-    return ast.parse(source)
+    tree = ast.parse(source)
+    if sys.version_info >= (3, 12):
+        _mark_comprehension_variables(tree)
+    return tree
+
+
+def _mark_comprehension_variables(tree: ast.AST) -> None:
+    """Python clears them as an error leaves (PEP 709), so their names then mean something else."""
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.ListComp, ast.SetComp, ast.DictComp)):
+            targets = (part for each in node.generators for part in ast.walk(each.target))
+            bound = {part.id for part in targets if isinstance(part, ast.Name)}
+            for part in ast.walk(node):
+                if isinstance(part, ast.Name) and part.id in bound:
+                    vars(part)[_IS_GONE] = True
 
 
 def failing_node(entry: TracebackType) -> ast.AST | None:
@@ -80,7 +95,7 @@ def value_of(node: ast.AST, frame: FrameType) -> Any:
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
         number = value_of(node.operand, frame)
         return -number if type(number) is int else UNKNOWN
-    if isinstance(node, ast.Name):
+    if isinstance(node, ast.Name) and not hasattr(node, _IS_GONE):
         return variables(frame).get(node.id, frame.f_globals.get(node.id, UNKNOWN))
     if (
         isinstance(node, ast.Call)
