@@ -28,8 +28,15 @@ ON_TORCHAX := unshare -n env PYTHONPATH=$(ENVS)/torchax JAX_PLATFORMS=cpu
 
 WINDOWS_WHEELS := -m pip install --quiet --platform win_amd64 --python-version 3.12 \
 	--only-binary=:all: --no-compile --upgrade --target $(ENVS)/windows/Lib/site-packages
-# What can differ on another Python or system: processes, imports, the rewrite and frames.
-PORTABLE := $(addprefix tests/,cli core doctor job prefetch redirect stored test_layout.py)
+# What can differ on another Python: processes, imports, the rewrite and frames.
+ON_NEWEST := $(addprefix tests/,cli core diagnose job place prefetch redirect stored test_layout.py \
+	doctor/test_causes.py::test_a_probe_that_crashes_or_hangs_is_reported)
+# Each new process that imports torch takes seconds under Wine, so these are few. After an error
+# from torch's C++, Wine 8 may crash and hang, with plain Python too.
+ON_WINDOWS := -k 'not inside_a_move' $(addprefix tests/,core job stored redirect/test_like_python.py \
+	doctor/test_causes.py::test_a_probe_may_leave_a_process_that_has_its_log_open \
+	prefetch/test_workers.py::test_the_batches_are_the_loaders_own_in_every_way \
+	prefetch/test_workers.py::test_a_workers_error_comes_in_its_turn)
 
 .PHONY: demo test lint bench test-hardware test-xla test-oldest test-broken-packages \
 	test-pretrained test-install test-libraries test-rehearsal test-cuda test-operators \
@@ -131,10 +138,10 @@ test-oldest: $(ENVS)/oldest/.ready
 	OMP_NUM_THREADS=1 $(ENVS)/oldest/bin/python -m pytest -n 2 $(ARGS)
 
 test-newest: $(ENVS)/newest/.ready
-	OMP_NUM_THREADS=1 $(ENVS)/newest/bin/python $(SUITE) $(PORTABLE) tests/diagnose tests/place $(ARGS)
+	OMP_NUM_THREADS=1 $(ENVS)/newest/bin/python $(SUITE) $(ON_NEWEST) $(ARGS)
 
 test-windows: $(ENVS)/windows/.ready
-	OMP_NUM_THREADS=1 .ci/wine $(ENVS)/windows -m pytest $(PORTABLE) $(ARGS)
+	OMP_NUM_THREADS=1 .ci/wine $(ENVS)/windows -m pytest $(ON_WINDOWS) $(ARGS)
 
 test-broken-packages: $(VENV)/.has-tools $(ENVS)/broken/.ready $(ENVS)/npu/.ready
 	$(BIN)/python -m pytest -m stack tests/stacks/test_broken_packages.py $(ARGS)
@@ -208,8 +215,8 @@ $(ENVS)/newest/.ready: pyproject.toml
 	$(@D)/bin/python -m pip install --quiet pytest pytest-xdist attrs pydantic debugpy -e .
 	touch $@
 
-# Wine 8 lacks what _wmi calls, and Python does without it. pip would read torch's requirements as
-# for Linux, so they are listed.
+# Wine 8 lacks what _wmi calls, which Python does without, and what getppid calls, which a loader's
+# worker needs. pip would read torch's requirements as for Linux, so they are listed.
 $(ENVS)/windows/.ready: pyproject.toml | $(BIN)/python
 	command -v wine || { apt-get update -qq && \
 		apt-get install -qq -y --no-install-recommends wine wine64 iproute2; }
@@ -219,6 +226,8 @@ $(ENVS)/windows/.ready: pyproject.toml | $(BIN)/python
 		typing_extensions sympy networkx jinja2 fsspec
 	$(BIN)/python $(WINDOWS_WHEELS) --no-deps torch==2.9.1
 	cp placement/_job/startup/placement_job.pth $(@D)/Lib/site-packages
+	echo 'import os; os.getppid = lambda: __import__("psutil").Process().ppid()' \
+		> $(@D)/Lib/site-packages/wine.pth
 	touch $@
 
 $(ENVS)/actionlint/.ready:

@@ -36,8 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     ours, program = _split_off_a_program(list(sys.argv[1:] if argv is None else argv))
     arguments, unknown = parser.parse_known_args(ours)
     if unknown:
+        is_pythons = arguments.command in ("run", "simulate") and not unknown[0].startswith("--")
         commands.choices.get(arguments.command, parser).error(
             f"unrecognized arguments: {' '.join(unknown)}"
+            + ("; put `python` before an option of Python's own" if is_pythons else "")
         )
 
     if arguments.command and arguments.json:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 from typing import Any
 
 from placement._diagnose.explain import add_explanation
 
-_PREVIOUS = "_placement_previous_handler"
+_PREVIOUS, _IS_REDIRECTING = "_placement_previous_handler", "_placement_is_redirecting"
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -40,14 +39,6 @@ def unload_ipython_extension(shell: Any) -> None:
         shell.magics_manager.magics["line"].pop("redirect_cuda", None)
 
 
-class _Cells:
-    def visit(self, tree: ast.AST) -> ast.AST:
-        from placement._redirect.rewrite.tree import rewrite
-
-        rewrite(tree)
-        return tree
-
-
 def _redirect_cuda(shell: Any, line: str) -> None:
     from IPython.core.error import UsageError
 
@@ -60,12 +51,11 @@ def _redirect_cuda(shell: Any, line: str) -> None:
     _stop_redirecting(shell)
     if not word and (backend := global_chooser.default_backend()).device_type != "cuda":
         redirect_from_now_on(backend.has_steps)
-        shell.ast_transformers.append(_Cells())
+        setattr(shell, _IS_REDIRECTING, True)
 
 
 def _stop_redirecting(shell: Any) -> None:
-    if ours := [each for each in shell.ast_transformers if isinstance(each, _Cells)]:
+    if vars(shell).pop(_IS_REDIRECTING, False):
         from placement._redirect.command import stop_redirecting
 
-        shell.ast_transformers.remove(*ours)
         stop_redirecting()

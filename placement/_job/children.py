@@ -10,6 +10,7 @@ from typing import Any
 
 from placement._job.job import job_variables, startup_variables
 
+_ENV = 10  # its position among Popen's arguments
 _inherited: dict[str, str] = {}
 
 
@@ -38,19 +39,30 @@ def _patch_the_ways_to_start_one() -> None:
 
     @wraps(popen)
     def start(process: Any, *arguments: Any, **options: Any) -> None:
-        if (given := options.get("env")) is not None:
-            options["env"] = {**given, **_carried(given)}
+        if "env" in options:
+            options["env"] = _with_the_jobs(options["env"])
+        elif len(arguments) > _ENV:
+            arguments = (*arguments[:_ENV], _with_the_jobs(arguments[_ENV]), *arguments[_ENV + 1 :])
         popen(process, *arguments, **options)
 
     vars(os).update(putenv=put, unsetenv=unset)
     for name in vars(os).keys() & {"execve", "posix_spawn", "posix_spawnp"}:
-        setattr(os, name, _with_the_jobs(getattr(os, name)))
+        setattr(os, name, _carrying(original := getattr(os, name)))
+        if original in os.supports_fd:
+            os.supports_fd.add(getattr(os, name))
     subprocess.Popen.__init__ = start  # type: ignore[method-assign, assignment]
 
 
-def _with_the_jobs(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_the_jobs(environment: Mapping[Any, Any] | None) -> dict[str, Any] | None:
+    if environment is None:
+        return None
+    given = {os.fsdecode(name): value for name, value in environment.items()}
+    return given | _carried(given)
+
+
+def _carrying(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def start(path: Any, argv: Any, env: Any, **options: Any) -> Any:
-        return function(path, argv, env if env is None else {**env, **_carried(env)}, **options)
+        return function(path, argv, _with_the_jobs(env), **options)
 
     return start

@@ -74,6 +74,10 @@ class Ending:
             # Among C's exit handlers, by when Python has closed its files.
             libc = ctypes.CDLL(None)
             libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+        elif isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            # Python dies of SIGINT if the last text that it ran was interrupted, and ours was not.
+            with suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
 
     def _exit_at_once(self, status: int) -> NoReturn:
         self._status = status

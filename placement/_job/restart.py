@@ -10,7 +10,9 @@ from placement._job.handover import replace_this_process
 from placement._job.program import holds_modules
 
 _OUR_CODE = re.compile(r"import sys; sys\.modules\['placement\.[\w.]+'\]\.run_as_a_child\(\)")
-_MULTIPROCESSINGS_CODE = re.compile(r"(import sys; )?from multiprocessing\.")
+_MULTIPROCESSINGS_CODE = re.compile(
+    r"(import sys; )?from multiprocessing\.\w+ import (\w*main); ?\2\("
+)
 
 
 def restart_unless_python_imports_it(module: str) -> None:

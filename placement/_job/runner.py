@@ -19,6 +19,7 @@ from placement._job.program import holds_modules
 from placement._job.tracebacks import show_from_the_program_on
 
 Compile = Callable[..., CodeType]
+_replaced: list[ModuleType] = []  # Python holds the command's own globals with no reference
 
 
 def run_program(words: list[str], compile_: Compile = compile) -> None:
@@ -27,6 +28,7 @@ def run_program(words: list[str], compile_: Compile = compile) -> None:
     An error goes on up, so that Python itself chooses the exit status.
     """
     # Not runpy's public calls, which take `__main__` away again before threads and `atexit` end.
+    _replaced.append(sys.modules["__main__"])
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
     if sys.version_info < (3, 14):  # later ones compute them when asked
@@ -64,7 +66,7 @@ def _code_of(words: list[str], main: ModuleType, compile_: Compile) -> CodeType:
         if file in linecache.cache:  # Python 3.13 keeps the text of `-c` there, and that was ours
             linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     elif words[0] in ("-", ""):
-        _set_up(words, "")
+        _set_up(words, os.getcwd() if os.name == "nt" and words[0] else "")  # as Python does
         source, file = sys.stdin.buffer.read(), "<stdin>"
         vars(main).update(__file__=file, __cached__=None)
     else:

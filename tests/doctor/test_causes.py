@@ -218,6 +218,18 @@ def test_a_probe_that_crashes_or_hangs_is_reported(host, monkeypatch, capsys):
     assert started[:3] == ["survey", "musa", "npu"] and "neuron" not in started
 
 
+def test_a_probe_may_leave_a_process_that_has_its_log_open(host):
+    daemon = "import subprocess, sys; subprocess.Popen([sys.executable, '-S', '-c', CODE])"
+    waiting = (
+        f"import os, time\nwhile not os.path.exists({str(host.root / 'over')!r}): time.sleep(0.1)"
+    )
+    host.install("torch_musa", daemon.replace("CODE", repr(waiting)))
+    try:
+        assert "musa    broken" in run_doctor(host, status=1, without_torch=True)
+    finally:
+        host.touch("over")
+
+
 def test_the_doctor_computes_on_each_device_and_minds_the_required_backend(host, sim):
     report = run_doctor(host, status=0, PLACEMENT_BACKEND="sim")
     assert "sim     in use  sim:0 (Simulated) computes" in report and "sim:1 (Simulated)" in report

@@ -67,3 +67,28 @@ def test_outside_a_job_the_startup_file_does_nothing(project):
         project.python("-c", code.replace("FOLDER", repr(str(project.folder)))).stdout
         == "[] True\n"
     )
+
+
+@needs_posix
+@pytest.mark.parametrize(
+    "env",
+    [
+        "env={b'PYTHONPATH': b'mine'}",
+        "*[-1, *[None] * 5, True, False, None, {'PYTHONPATH': 'mine'}]",
+    ],
+)
+def test_one_whose_environment_is_given_in_an_unusual_way(env, project):
+    project.write("mine/child.py", ASK)
+    code = (
+        f"import subprocess, sys; subprocess.Popen([sys.executable, '-m', 'child'], {env}).wait()"
+    )
+    assert project.lines(code) == ["True"]
+
+
+def test_code_that_starts_as_multiprocessings_own_does(project):
+    code = f"from multiprocessing.pool import Pool; {ASK}"
+    assert project.python(*RUN, sys.executable, "-c", code).stdout == "True\n"
+
+
+def test_the_lines_of_a_console(project):
+    assert "True" in project.python(*RUN, "-m", "code", stdin=f"{ASK}\n").stdout

@@ -109,3 +109,10 @@ def test_killing_a_command_kills_its_program(project):
 def test_a_shell_script_gets_its_verdict(code, status, project):
     project.write("job.sh", f"'{sys.executable}' -c 'import torch; {code}'\ntrue\n")
     assert project.python(*STRICT, "--as", "cuda", "job.sh", backend="").returncode == status
+
+
+@needs_simulator
+@pytest.mark.slow
+def test_a_report_does_not_change_the_status_after_ctrl_c(project):
+    project.write("job.py", "import torch; torch.ones(1).to('sim'); raise KeyboardInterrupt")
+    assert project.python(*STRICT, "job.py", backend="").returncode == -signal.SIGINT

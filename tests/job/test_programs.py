@@ -97,6 +97,7 @@ def test_a_batch_file_takes_its_arguments_as_text(forms):
         (["absent"], "there is no script 'absent', and no such command on PATH"),
         (["python script.py"], "as separate words"),
         (["SEED=1", "python"], "set a variable before `placement`"),
+        (["-u", "script.py"], "put `python` before"),
         (["empty"], "the folder 'empty' has no __main__.py"),
         (["exotic"], "is a script for '/bin/absent', which is not here"),
     ],
@@ -154,3 +155,11 @@ def test_a_large_status_comes_back_from_a_child_as_it_would(project):
     project.write("job.py", "import os; os._exit(-1073741819)")
     status = subprocess.run([sys.executable, project.folder / "job.py"]).returncode
     assert project.python(*RUN, sys.executable, "job.py").returncode == status
+
+
+@needs_posix
+def test_a_syntax_error_under_the_installed_command(project):
+    project.write("placement_command", "from placement._cli import main\nraise SystemExit(main())")
+    project.write("job.py", "def (")
+    result = project.python("placement_command", "run", "job.py", PYTHONMALLOC="debug")
+    assert (result.returncode, "SyntaxError" in result.stderr) == (1, True)

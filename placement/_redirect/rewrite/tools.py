@@ -21,6 +21,7 @@ __tracebackhide__ = True
 # Each compiles the program's code by itself. A function among its globals hides the builtin.
 TOOLS = (
     *("runpy", "cProfile", "profile", "bdb", "trace", "timeit", "doctest", "coverage.execfile"),
+    "codeop",  # IPython's cells, and the standard library's consoles
     *("_pytest.skipping", "IPython.core.interactiveshell", "IPython.utils.py3compat"),
 )
 _PROFILERS = ("cProfile", "profile")
