@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from placement._job.handover import wait_in_place_of
 from placement._job.job import Job
+from placement._job.runner import uncaught
 from placement._job.watcher import start_watching
 
 
@@ -74,7 +75,7 @@ class Ending:
             # Among C's exit handlers, by when Python has closed its files.
             libc = ctypes.CDLL(None)
             libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
-        elif isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        elif KeyboardInterrupt in uncaught:
             # Python dies of SIGINT if the last text that it ran was interrupted, and ours was not.
             with suppress(KeyboardInterrupt):
                 exec("raise KeyboardInterrupt")

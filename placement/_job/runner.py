@@ -19,6 +19,7 @@ from placement._job.program import holds_modules
 from placement._job.tracebacks import show_from_the_program_on
 
 Compile = Callable[..., CodeType]
+uncaught: list[type[BaseException]] = []  # what has ended the program, if anything
 _replaced: list[ModuleType] = []  # Python holds the command's own globals with no reference
 
 
@@ -47,6 +48,7 @@ def run_program(words: list[str], compile_: Compile = compile) -> None:
     except SystemExit:
         raise
     except BaseException as error:
+        uncaught.append(type(error))
         show_from_the_program_on(error, lambda module: module in (__name__, "runpy"))
         raise
 

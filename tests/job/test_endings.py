@@ -116,3 +116,8 @@ def test_a_shell_script_gets_its_verdict(code, status, project):
 def test_a_report_does_not_change_the_status_after_ctrl_c(project):
     project.write("job.py", "import torch; torch.ones(1).to('sim'); raise KeyboardInterrupt")
     assert project.python(*STRICT, "job.py", backend="").returncode == -signal.SIGINT
+
+
+def test_a_ctrl_c_that_a_console_has_handled_ends_nothing(project):
+    code = "import code; code.InteractiveInterpreter().runsource('raise KeyboardInterrupt')"
+    assert project.run(code).returncode == 0
