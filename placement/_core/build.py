@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from placement._core.folders import cache_folder
 from placement._errors import PlacementError
 
 _CHECKSUM_BYTES = 32
@@ -17,7 +18,7 @@ _CHECKSUM_BYTES = 32
 
 @contextmanager
 def in_the_cache() -> Iterator[Path]:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "placement"
+    folder = Path(cache_folder())
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield folder

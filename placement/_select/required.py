@@ -1,4 +1,4 @@
-"""The backend that the user requires. Imports no torch, so that the doctor can ask too."""
+"""What is known of backends with no torch, so that the doctor and the commands can ask too."""
 
 from __future__ import annotations
 
@@ -14,3 +14,10 @@ def required_backend(given: str | None = None) -> str:
 def is_candidate(backend: Any, required: str) -> bool:
     """Indices refer to the first usable backend of which this holds."""
     return bool(backend.name.lower() == required if required else backend.is_automatic)
+
+
+def vendors_packages() -> list[str]:
+    """Return the import names of the packages that make up vendors' stacks."""
+    from placement.vendors import packages
+
+    return packages.vendors_packages()

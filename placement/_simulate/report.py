@@ -5,15 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
-from types import FrameType
 
-from placement._core.origin import Owner, origin_of
 from placement._core.render import Table, as_text, format_bytes
-from placement._job import runner
+from placement._job.blame import blamed
 from placement._job.job import Job
 from placement._simulate.ledger import Ledger, Tallies
-
-_PROGRAM, _LIBRARY, _NO_FILE, _TORCH_OR_OURS = range(4)
 
 
 def start_observing(job: Job) -> None:
@@ -22,30 +18,12 @@ def start_observing(job: Job) -> None:
     tallies = Tallies(job.folder)
 
     def observe(keys: object, activity: int, size: int) -> None:
-        frame = _blamed(sys._getframe())
+        frame = blamed(sys._getframe())
         with suppress(FileNotFoundError):  # this process has outlived its job
             tallies.add(f"{frame.f_code.co_filename}:{frame.f_lineno}", activity, size)
 
     native.give_kernel("placement_sim::observe", "CPU", observe)
     native.call("start_observing")
-
-
-def _blamed(innermost: FrameType) -> FrameType:
-    """The innermost of the program's own frames, or else of the next best kind."""
-    best, best_kind = innermost, _TORCH_OR_OURS
-    frame: FrameType | None = innermost
-    while frame and best_kind != _PROGRAM and frame.f_code is not runner.run_program.__code__:
-        if (kind := _kind_of(frame.f_code.co_filename)) < best_kind:
-            best, best_kind = frame, kind
-        frame = frame.f_back
-    return best
-
-
-def _kind_of(file: str) -> int:
-    owner = origin_of(file).owner
-    if owner is Owner.USER:
-        return _NO_FILE if file.startswith("<") else _PROGRAM
-    return _LIBRARY if owner is Owner.LIBRARY else _TORCH_OR_OURS
 
 
 def report(job: Job, device_type: str) -> str:
