@@ -105,8 +105,7 @@ bench: $(VENV)/.has-tools $(ENVS)/cuda/.ready
 	$(BIN)/python benchmarks/transfers.py
 	$(BIN)/python -m placement simulate benchmarks/simulator.py
 	$(BIN)/python -m placement simulate --as cuda benchmarks/simulator.py
-	PLACEMENT_BACKEND=cpu $(BIN)/python -m placement run benchmarks/redirect.py
-	PLACEMENT_BACKEND=sim $(BIN)/python -m placement run benchmarks/redirect.py
+	$(BIN)/python benchmarks/redirect.py
 
 notebooks: $(VENV)/.has-tools
 	$(BIN)/python notebooks/renew.py

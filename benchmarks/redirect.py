@@ -1,31 +1,43 @@
-"""Code that `placement run` has rewritten, beside the same code ported by hand.
+"""What `placement run` costs: the same work in two processes, one of them plain Python.
 
-Run it under the command, with PLACEMENT_BACKEND=cpu or sim.
+Each has its own process, since with the CPU as the device the command changes the whole of one.
+They work in turn, and each reports its own CPU time.
 """
 
 from __future__ import annotations
 
-import builtins
+import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
-from typing import Any
 
-import torch
-from timing import microseconds, print_table, race, ratio
+from timing import ROUNDS, microseconds, print_table, ratio
 
-from placement import device_manager, get_device
-
-TRAINING = """
-import torch
-from torch import nn
-
+MLP = """
 layers = nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
-model = nn.Sequential(*layers).cuda()
-optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+model = nn.Sequential(*layers).to(DEVICE)
+optimizer = torch.optim.OPTIMIZER(model.parameters(), lr=1e-4)
 inputs, labels = torch.randn(32, 64), torch.randint(10, (32,))
 
 def work():
-    x, y = inputs.cuda(), labels.to("cuda")
+    x, y = inputs.to(DEVICE), labels.to(DEVICE)
     loss = nn.functional.cross_entropy(model(x), y)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+"""
+# Plain Python stays in float32, as a program does that finds no GPU.
+TRANSFORMER = """
+layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+model = nn.TransformerEncoder(layer, 2).to(DEVICE)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+inputs = torch.randn(8, 64, 256)
+
+def work():
+    with torch.autocast(DEVICE, torch.float16, enabled=IN_HALF and DEVICE == "cuda"):
+        loss = model(inputs.to(DEVICE)).square().mean()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -33,8 +45,9 @@ def work():
 """
 # It is full of the names that the rewrite marks.
 TOKENIZER = """
-import re
+import inspect, re, textwrap
 
+TEXT = inspect.getsource(textwrap)
 WORD, NUMBER, SIGN = range(3)
 PIECE = re.compile(r"(\\w*[^\\W\\d]\\w*)|(\\d+)|(\\S)")
 
@@ -55,37 +68,89 @@ def work():
         ids.append((vocabulary.setdefault(text, len(vocabulary)), token.to))
     return ids
 """
-OPERATION = "import torch\nx = torch.ones(4).cuda()\ndef work():\n    return (x + x).sum().item()"
+WORK = {
+    "A transformer's step, 256 wide": TRANSFORMER.replace("IN_HALF", "False"),
+    "The same under autocast in float16": TRANSFORMER.replace("IN_HALF", "True"),
+    "A small MLP's step, with SGD": MLP.replace("OPTIMIZER", "SGD"),
+    "A small MLP's step, with Adam": MLP.replace("OPTIMIZER", "Adam"),
+    "A tokenizer in Python": TOKENIZER,
+}
+# For each line that it reads, it prints the seconds that one call takes.
+SERVER = """
+import sys, time, torch, placement
+from torch import nn
+DEVICE = "cuda" if torch.cuda.is_available() else placement.get_device().type
+{work}
+for _ in sys.stdin:
+    start, calls = time.process_time(), 0
+    while time.process_time() - start < 0.1:
+        work()
+        calls += 1
+    print((time.process_time() - start) / calls, flush=True)
+"""
+IMPORT = """
+import time
+from transformers import AutoModelForCausalLM, LlamaForCausalLM, Trainer
+print(time.process_time())
+"""
+WAYS = ([sys.executable], [sys.executable, "-m", "placement", "run"])
 
 
-def loaded(source: str, compile_with: Any) -> Any:
-    variables = {"TEXT": Path(__file__).read_text(), "DEVICE": get_device()}
-    exec(compile_with(source, "<benchmark>", "exec"), variables)
-    return variables["work"]
+def environment(backend: str) -> dict[str, str]:
+    return os.environ | {"PLACEMENT_BACKEND": backend, "OMP_NUM_THREADS": "1"}
+
+
+def steps(script: Path, backend: str) -> list[list[float]]:
+    """Return the seconds of each round, for plain Python and for the command."""
+    pipe = subprocess.PIPE
+    servers = [
+        subprocess.Popen(
+            [*way, script], stdin=pipe, stdout=pipe, stderr=pipe, env=environment(backend)
+        )
+        for way in WAYS
+    ]
+    times: list[list[float]] = [[], []]
+    for _ in range(ROUNDS + 1):
+        for server, found in zip(servers, times, strict=True):
+            assert server.stdin and server.stdout
+            os.write(server.stdin.fileno(), b"\n")
+            found.append(float(server.stdout.readline()))
+    for server in servers:
+        server.communicate()
+    return [found[1:] for found in times]
+
+
+def imports(script: Path) -> list[list[float]]:
+    """The first round fills the caches."""
+    quiet = subprocess.DEVNULL
+    rounds = [
+        [
+            float(subprocess.check_output([*way, script], env=environment("cpu"), stderr=quiet))
+            for way in WAYS
+        ]
+        for _ in range(6)
+    ]
+    return [list(each) for each in zip(*rounds[1:], strict=True)]
 
 
 def main() -> None:
-    torch.set_num_threads(1)
-    if not torch.cuda.is_available():
-        raise SystemExit("Run this under `placement run`.")
-    plain = vars(builtins).get  # the rewrite does not reach a `compile` that is found like this
     rows = []
-    for name, source in {
-        "A small MLP's training step": TRAINING,
-        "A tokenizer in Python": TOKENIZER,
-        "Operations that name no device": OPERATION,
-    }.items():
-        port = source.replace(".cuda()", ".to(DEVICE)").replace('"cuda"', "DEVICE")
-        works = {
-            "ported": loaded(port, plain("compile")),
-            "redirected": loaded(source, lambda *arguments: compile(*arguments)),
-        }
-        times = race({way: f"{way}()" for way in works}, works)
-        slowdown = str(ratio(times["redirected"], times["ported"]))
+
+    def add(name: str, backend: str, times: list[list[float]]) -> None:
         rows.append(
-            [name, f"`{device_manager.backend}`", *map(microseconds, times.values()), slowdown]
+            [name, f"`{backend}`", *map(microseconds, times), str(ratio(times[1], times[0]))]
         )
-    print_table(["Work", "Device", "Ported (µs)", "Redirected (µs)", "Ratio"], rows)
+
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "work.py")
+        for backend in ("cpu", "sim"):
+            for name, work in WORK.items():
+                if backend == "cpu" or "MLP" in name:
+                    script.write_text(SERVER.format(work=work))
+                    add(name, backend, steps(script, backend))
+        script.write_text(IMPORT)
+        add("A warm import of transformers", "cpu", imports(script))
+    print_table(["Work", "Device", "Plain (µs)", "Redirected (µs)", "Ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,10 @@ _SWITCHES = {
     "--report": "end with the lines that wait for the device or copy, and the peak memory",
     "--strict": "exit with 1 if no process used a simulated device",
 }
+_LISTS_OF_PACKAGES = {
+    "--package": "redirect this package, though it does not import torch; may be repeated",
+    "--skip": "let this package see the real device; may be repeated",
+}
 _AMP_DTYPES = {
     **dict.fromkeys(["float16", "fp16", "half"], "float16"),
     **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
@@ -55,12 +59,17 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _add_run(commands: Any) -> argparse.ArgumentParser:
     about = "run a program that was written for CUDA on this machine's device"
-    usage = "placement run [--package NAME]... (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
+    usage = (
+        "placement run [--package NAME]... [--skip NAME]... [--report] "
+        "(SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
+    )
     parser: argparse.ArgumentParser = commands.add_parser(
         "run", help=about, description=about, usage=usage, prog="placement run"
     )
-    meaning = "redirect this installed package too; may be repeated"
-    parser.add_argument("--package", action="append", default=[], metavar="NAME", help=meaning)
+    for flag, meaning in _LISTS_OF_PACKAGES.items():
+        parser.add_argument(flag, action="append", default=[], metavar="NAME", help=meaning)
+    meaning = "end with the device, its peak memory, the redirected packages and each change"
+    parser.add_argument("--report", action="store_true", help=meaning)
     return parser
 
 
@@ -114,7 +123,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace, words: 
 
     try:
         program = find_program(words)
-        ending = command.begin(arguments.package, program)
+        ending = command.begin(program, arguments.package, arguments.skip, arguments.report)
     except (ValueError, PlacementError) as error:
         parser.error(str(error))
     ending.after(lambda: command.start(program))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from placement._diagnose.explain import add_explanation
@@ -50,8 +51,14 @@ def _redirect_cuda(shell: Any, line: str) -> None:
         raise UsageError(f"%redirect_cuda takes nothing, or `off`, and not {word!r}.")
     _stop_redirecting(shell)
     if not word and (backend := global_chooser.default_backend()).device_type != "cuda":
-        redirect_from_now_on(backend.has_steps)
+        too_early = redirect_from_now_on(backend.device_type, backend.has_steps)
         setattr(shell, _IS_REDIRECTING, True)
+        if too_early:
+            print(
+                f"These were imported too early to be redirected: {', '.join(too_early)}. If they "
+                "are to see CUDA, restart the kernel, and run %redirect_cuda before the imports.",
+                file=sys.stderr,
+            )
 
 
 def _stop_redirecting(shell: Any) -> None:

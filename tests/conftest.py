@@ -105,7 +105,7 @@ def forking(monkeypatch):
     """A loader's workers are forked, so its parts may be local functions and classes."""
     if sys.platform != "linux":
         pytest.skip("needs fork")
-    context = multiprocessing.context._default_context
+    context = multiprocessing.context._default_context  # noqa: SLF001
     monkeypatch.setattr(context, "_actual_context", multiprocessing.get_context("fork"))
 
 

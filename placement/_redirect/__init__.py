@@ -1,27 +1,30 @@
 """Runs code that was written for CUDA on the device that is there, by rewriting it as it loads.
 
 `rewrite/` changes the code, `hooks/` is what it then calls, and `cuda/` has their answers.
-torch is never changed, nor imported before the program imports it.
+`host/` makes the CPU pass for a card. torch is not imported before the program imports it.
 """
 
 from __future__ import annotations
 
 import atexit
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from placement._core.imports import after_import
+from placement._core.origin import origin_of
 from placement._redirect.rewrite import files, loaders, names, sources, tools
+from placement._redirect.rewrite.comparisons import compare
 
 __tracebackhide__ = True
 
 
 def turn_on(
-    packages: Iterable[str],
+    named: dict[str, bool],
+    device_type: str,
     has_steps: bool,
     on_use: Callable[[], None] = lambda: None,
     arguments: Iterable[str] = (),
@@ -30,11 +33,11 @@ def turn_on(
 
     `arguments` are the program's. A script among them is one that it may compile by itself.
     """
-    files.rewriting.is_on, files.rewriting.packages = True, tuple(packages)
+    files.rewriting.is_on, files.rewriting.named = True, named
     files.rewriting.marks_steps = has_steps
     _install()
     tools.hook_for_scripts_among(arguments)
-    after_import("torch", partial(_start_the_runtime, on_use))
+    after_import("torch", partial(_start_the_runtime, device_type, on_use))
 
 
 def turn_off() -> None:
@@ -42,29 +45,54 @@ def turn_off() -> None:
     files.rewriting.is_on = False
 
 
-def is_used_by_a_library() -> bool:
-    """As far as the allocator of this process can tell."""
+def note_the_devices() -> bool:
+    """Note each that this process has used, for the report. Return False if there is none."""
     runtime = sys.modules.get("placement._redirect.target")
-    return bool(runtime and runtime.target.has_held_tensors())
+    return bool(runtime and runtime.target.note_the_devices())
+
+
+def libraries_imported_too_early() -> list[str]:
+    """Return those that would see CUDA, had they been imported after `turn_on`."""
+    # A module joins the list as its import ends, so those that torch imports lie among its parts.
+    order = list(sys.modules)
+    first = next(n for n, name in enumerate(order) if name.startswith("torch."))
+    of_torch, early = set(order[first : order.index("torch")]), set()
+    for name, file in _modules_files():
+        is_a_library = "." not in name and name not in of_torch and origin_of(file).module
+        if is_a_library and not files.is_redirected(file) and files.is_chosen(file):
+            early.add(name)
+    return sorted(early)
+
+
+def _modules_files() -> Iterator[tuple[str, str]]:
+    for name, module in list(sys.modules.items()):
+        # Not `getattr`, by which a lazy module would load.
+        if isinstance(file := _variables_of(module).get("__file__"), str):
+            yield name, file
+
+
+def _variables_of(module: object) -> dict[str, Any]:
+    is_a_module = issubclass(type(module), ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_a_module else {}
 
 
 @cache
 def _install() -> None:
     names.publish(
-        **dict.fromkeys(["seen", "named", "spelled", "entered", "decorator"], _unchanged),
-        **dict.fromkeys(["read", "before_backward"], _unchanged),
-        **dict.fromkeys(["has_cuda_type", "device_class"], False),
+        **dict.fromkeys(["seen", "named", "spelled", "entered", "comparable"], _unchanged),
+        **dict.fromkeys(["callee", "decorator", "receiver", "read", "before_backward"], _unchanged),
+        device_class=None,
         class_of=type,
-        call=_call,
-        method=_method,
+        compare=compare,
+        prepared=_prepared,
     )
     loaders.hook()
     tools.hook()
     atexit.register(_outlast_the_builtins)
 
 
-def _start_the_runtime(on_use: Callable[[], None], torch: ModuleType) -> None:
-    import_module("placement._redirect.hooks.install").start(on_use)
+def _start_the_runtime(device_type: str, on_use: Callable[[], None], torch: ModuleType) -> None:
+    import_module("placement._redirect.hooks.install").start(device_type, on_use)
 
 
 # Until torch has been imported, nothing can concern CUDA.
@@ -74,23 +102,14 @@ def _unchanged(value: Any, *_: object) -> Any:
     return value
 
 
-def _call(function: Any, /, *arguments: Any, **options: Any) -> Any:
+def _prepared(function: Any, /, *arguments: Any, **options: Any) -> Any:
     if function is exec or function is eval or function is compile:
         return sources.prepared(sys._getframe(1), function, *arguments, **options)
     return partial(function, *arguments, **options) if callable(function) else function
 
 
-def _method(owner: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
-    if not hasattr(owner, name):
-        return partial(getattr, owner, name)
-    return _call(getattr(owner, name), *arguments, **options)
-
-
 def _outlast_the_builtins() -> None:
     """Python takes new builtins away as it ends, before the last `__del__` has run."""
-    for module in list(sys.modules.values()):
-        variables = vars(module) if type(module) is ModuleType else {}
-        if variables.get("__name__") == "__main__" or (
-            isinstance(file := variables.get("__file__"), str) and files.is_own(file)
-        ):
-            names.share_with(variables)
+    redirected = (name for name, file in _modules_files() if files.is_redirected(file))
+    for name in ("__main__", *redirected):
+        names.share_with(_variables_of(sys.modules.get(name)))

@@ -7,14 +7,13 @@ import os
 import re
 import subprocess
 import sys
-import traceback
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from placement import _redirect
 from placement._diagnose.uncaught import explain_if_torchs
-from placement._errors import PACKAGE_FOLDER, PlacementError, add_to_message
+from placement._errors import PACKAGE_FOLDER, PlacementError
 from placement._job import restart
 from placement._job.children import carry_into_children
 from placement._job.ending import Ending, say
@@ -23,8 +22,9 @@ from placement._job.job import Job
 from placement._job.program import Program
 from placement._job.runner import run_program
 from placement._job.tracebacks import explain_errors
-from placement._redirect.packages import package_names
-from placement._redirect.rewrite import files
+from placement._redirect.packages import named_packages
+from placement._redirect.remedies import name_an_option
+from placement._redirect.report import notes, report
 from placement._redirect.rewrite.sources import compile_own
 from placement._select.required import required_backend
 
@@ -39,22 +39,29 @@ try:
 except PlacementError as error:
     print("\\nerror", " ".join(str(error).split()))
 """
-_OF_NO_CUDA = re.compile(r"compiled with CUDA|NVIDIA driver|No CUDA GPUs|on a CUDA device|NCCL")
 # Files in the job's folder, which any of its processes may leave.
 _USED, _CRASHED = "used", "crashed"
 
 
-def begin(packages: list[str], program: Program) -> Ending:
+def begin(program: Program, added: list[str], skipped: list[str], reports: bool) -> Ending:
     """In the command's own process, which becomes the plain program where the device is CUDA's."""
-    names = package_names(packages)
+    named = named_packages(added, skipped)
     device_type, has_steps = _ask_the_manager()
     if device_type == "cuda":
+        if reports:
+            say("placement: the device is torch's own cuda, so nothing is redirected or changed.")
         hand_over(program)
-    job = Job.begin(__name__, {"packages": names, "has_steps": has_steps})
+    job = _begin_a_job(named, device_type, has_steps, reports)
     ending = Ending(job, partial(_conclude, job))
     ending.watch()
     _turn_on(job, program.words)
     return ending
+
+
+def _begin_a_job(named: dict[str, bool], device_type: str, has_steps: bool, reports: bool) -> Job:
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # transformers would fetch NVIDIA's binaries
+    settings = {"named": named, "device_type": device_type, "has_steps": has_steps}
+    return Job.begin(__name__, {"settings": settings, "reports": reports})
 
 
 def start(program: Program) -> None:
@@ -96,11 +103,15 @@ def run_as_a_child() -> None:
     run_program(restart.words_before_the_restart(), compile_own)
 
 
-def redirect_from_now_on(has_steps: bool) -> None:
-    """Redirect this process and its later children, as for a notebook."""
-    job = Job.begin(__name__, {"packages": [], "has_steps": has_steps})
+def redirect_from_now_on(device_type: str, has_steps: bool) -> list[str]:
+    """Redirect this process and its later children, as for a notebook.
+
+    Return the libraries that would have been redirected, had they not been imported already.
+    """
+    job = _begin_a_job(named_packages([], []), device_type, has_steps, reports=False)
     atexit.register(job.remove_folder)
-    _redirect.turn_on(**job.options)
+    _redirect.turn_on(**job.options["settings"])
+    return _redirect.libraries_imported_too_early()
 
 
 def stop_redirecting() -> None:
@@ -110,40 +121,32 @@ def stop_redirecting() -> None:
 
 def _turn_on(job: Job, words: list[str]) -> None:
     carry_into_children()
-    _redirect.turn_on(**job.options, on_use=partial(_note, job, _USED), arguments=words[1:])
-    explain_errors(explain_if_torchs, _name_the_package, lambda _: _note(job, _CRASHED))
-    atexit.register(_note_a_librarys_use, job)
+    notes.folder = job.folder if job.options["reports"] else None
+    on_use = partial(_leave_a_file, job, _USED)
+    _redirect.turn_on(**job.options["settings"], on_use=on_use, arguments=words[1:])
+    explain_errors(explain_if_torchs, name_an_option, lambda _: _leave_a_file(job, _CRASHED))
+    atexit.register(_note_the_devices, job)
 
 
-def _note_a_librarys_use(job: Job) -> None:
-    if _redirect.is_used_by_a_library():
-        _note(job, _USED)
+def _note_the_devices(job: Job) -> None:
+    if _redirect.note_the_devices():
+        _leave_a_file(job, _USED)
 
 
-def _note(job: Job, what: str) -> None:
+def _leave_a_file(job: Job, name: str) -> None:
     with suppress(OSError):  # a child can outlive its job
-        Path(job.folder, what).touch()
-
-
-def _name_the_package(error: BaseException) -> None:
-    """For an installed package that asks for CUDA by itself."""
-    if _OF_NO_CUDA.search(str(error)) and "placement run" not in str(error):
-        frames = traceback.walk_tb(error.__traceback__)
-        installed = (frame for frame, _ in frames if not files.is_own(frame.f_code.co_filename))
-        packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in installed]
-        for name in reversed(packages):
-            if name not in ("", "__main__", "torch", "placement", *sys.stdlib_module_names):
-                remedy = f"{name} is not redirected. Try `placement run --package {name}`."
-                return add_to_message(error, remedy)
-    return None
+        Path(job.folder, name).touch()
 
 
 def _conclude(job: Job) -> bool:
-    _note_a_librarys_use(job)  # `os._exit` runs no exit handler
+    _note_the_devices(job)  # `os._exit` runs no exit handler
     # A program that has crashed may not have got as far as the device.
-    if not any(Path(job.folder, what).exists() for what in (_USED, _CRASHED)):
+    if not any(Path(job.folder, name).exists() for name in (_USED, _CRASHED)):
         say(
-            "placement: the program's own files never used the device. If an installed package "
-            "chooses it for them, name that package with --package."
+            "placement: the program, its libraries and its children never used the device. See "
+            "whether it has an option that chooses one. A package that does not import torch is "
+            "redirected only if you name it with --package."
         )
+    if job.options["reports"]:
+        say(report(job))
     return True

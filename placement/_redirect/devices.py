@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from placement._redirect.report import notes
 from placement._redirect.target import target
 from placement._redirect.tracing import untraced
 
 __tracebackhide__ = True
 
 DeviceClass = torch._C.device
-# With the CPU as the device, only identity tells `torch.device("cpu")` from one made for "cuda".
 HOST = torch.device("cpu")
 _made: dict[tuple[int | None, torch.device], torch.device] = {}
 _index_by_identity: dict[int, int | None] = {}
@@ -41,12 +41,12 @@ def index_in(value: Any) -> int | None:
         return None
     if isinstance(value, Integral):
         return int(value)
-    device = torch.device(value) if isinstance(value, str) else value
+    device = torch.device(target.hardware.as_written(value)) if isinstance(value, str) else value
     if id(device) in _index_by_identity:
         return _index_by_identity[id(device)]
     if device.type == "cuda":
         return device.index
-    if device is HOST or device.type != target.backend.device_type:
+    if not is_the_targets(device):
         raise ValueError(f"Expected a cuda device, but got: {value}")
     return target.index_of(device)
 
@@ -59,18 +59,20 @@ def real(value: Any) -> Any:
         answers, key = target.answers(), value if type(value) is str else id(value)
         if key in answers:
             return answers[key]
-        if type(value) is not str or names_cuda(value):
+        if (type(value) is not str or names_cuda(value)) and not notes.folder:
             return answers.setdefault(key, _real(value))
-    if isinstance(value, DeviceClass):
-        return value if value is HOST else _real(value)
-    return _real(value) if names_cuda(value) else value
+    if isinstance(value, str):
+        value = target.hardware.as_written(value)
+    return _real(value) if isinstance(value, DeviceClass) or names_cuda(value) else value
 
 
 @untraced
 def _real(value: Any) -> Any:
     if id(value) in _index_by_identity or names_cuda(value):
         index = index_in(value)
-        return _standing_for(index, target.use(index).torch_device)
+        device = target.use(index).torch_device
+        notes.change(f"{_cuda_text(index)} is {device}")
+        return _standing_for(index, device)
     if not target.is_used and is_the_targets(value):
         target.use(target.index_of(value))
     return value
@@ -78,7 +80,7 @@ def _real(value: Any) -> Any:
 
 def _standing_for(index: int | None, device: torch.device) -> torch.device:
     if (index, device) not in _made:
-        made = _made[index, device] = torch.device(str(device))
+        made = _made[index, device] = target.hardware.standing_for(device)
         _index_by_identity[id(made)] = index
     return _made[index, device]
 
@@ -91,9 +93,11 @@ def make_device(*arguments: Any, **options: Any) -> torch.device:
         return given[0]
     if len(given) == 1 and _is_an_index(given[0]):
         arguments, options = ("cuda", int(given[0])), {}
+    elif arguments and isinstance(arguments[0], str):
+        arguments = (target.hardware.as_written(arguments[0]), *arguments[1:])
     device = torch.device(*arguments, **options)
     if device.type != "cuda":
-        return HOST if device == HOST else device
+        return target.hardware.as_written(device)  # type: ignore[no-any-return]
     if device.index is None and target.is_available():
         return _standing_for(None, torch.device(target.backend.device_type))
     if (device.index or 0) < target.count():
@@ -103,15 +107,16 @@ def make_device(*arguments: Any, **options: Any) -> torch.device:
 
 def is_the_targets(device: torch.device) -> bool:
     if device.type == "cpu":
-        return id(device) in _index_by_identity or (
-            target.hardware.stands_for_any_card and target.is_used and device is not HOST
-        )
+        return target.hardware.is_its_cpu(device)
     return device.type != "meta" and device.type == target.backend.device_type
 
 
-def current_stand_in() -> torch.device:
-    """With the CPU as the device: what `x.device` gives for a tensor that is on it."""
-    return _standing_for(target.current(), HOST)
+def device_of(tensor: torch.Tensor) -> torch.device:
+    return target.hardware.device_of(tensor)
+
+
+def is_cuda(tensor: torch.Tensor) -> bool:
+    return as_cuda(device_of(tensor))[0]
 
 
 @untraced
@@ -128,11 +133,15 @@ def as_cuda(device: torch.device) -> tuple[bool, int | None]:
 
 
 def spelled(value: Any) -> Any:
-    """What `str` is given."""
-    if type(value) is not DeviceClass or value is HOST:
+    """Return "cuda:N" for the redirected device, and any other value unchanged."""
+    if type(value) is not DeviceClass:
         return value
     is_cuda, index = as_cuda(value)
-    return ("cuda" if index is None else f"cuda:{index}") if is_cuda else value
+    return _cuda_text(index) if is_cuda else value
+
+
+def _cuda_text(index: int | None) -> str:
+    return "cuda" if index is None else f"cuda:{index}"
 
 
 def as_default(value: Any) -> Any:

@@ -15,6 +15,7 @@ import torch
 from placement._errors import DeviceUnavailableError, PlacementError
 from placement._redirect.hardware import Hardware
 from placement._redirect.host.cpu import hardware_for
+from placement._redirect.report import notes
 from placement._redirect.rewrite import files
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Target:
     def __init__(self) -> None:
         self.on_use: list[Callable[[], None]] = []
         self.is_used = False
-        self.hardware = Hardware()  # an accelerator's, until the backend has been found
+        self.hardware = Hardware()  # an accelerator's, unless the device is known to be the CPU
         self.has_missed_a_seed = False
         self.has_steps = self.has_gone_backward = False  # the latter since the last step's end
         self.default_type_is_cuda = False
@@ -52,7 +53,7 @@ class Target:
         known = set(vars(torch))
         with files.finding_the_vendor():
             backend = global_chooser.default_backend()
-            self.hardware = hardware_for(backend)
+            self.hardware = hardware_for(backend.device_type)
             # `torch.manual_seed` cannot reach a device whose package has not been loaded.
             is_unseeded = self.has_missed_a_seed or backend.device_type not in known
             self.hardware.on_finding(backend, is_unseeded)
@@ -116,6 +117,7 @@ class Target:
         if not hasattr(self._this_thread, "index"):
             from placement._select.chooser import global_chooser
 
+            self.hardware.enter_this_thread()
             global_chooser.destination(self.device(index).torch_device)
             current = self.current()
             self._fixed = list(self.devices())
@@ -128,6 +130,7 @@ class Target:
         device.is_in_use = True
         if not self.is_used:
             self.is_used = True
+            self.note_the_devices()
             for listener in self.on_use:
                 listener()
         return device
@@ -140,9 +143,15 @@ class Target:
         except AttributeError:
             return {}
 
-    def has_held_tensors(self) -> bool:
-        has_started = self.is_found and self.backend.call("is_initialized")
-        return bool(has_started) and any(device.peak_memory() for device in self.backend.devices)
+    def note_the_devices(self) -> bool:
+        """Note each that was used, by a library that we leave alone too. Return False if none."""
+        has_started = self.is_used or (self.is_found and self.backend.call("is_initialized"))
+        devices = self.backend.devices if has_started else []
+        used = [each for each in devices if each.is_in_use or each.peak_memory()]
+        for device in used if notes.folder else ():
+            name = f"{device.torch_device} ({device.name})"
+            notes.device(name, self.hardware.highest_peak(device))
+        return bool(used)
 
     def current(self) -> int:
         chosen: int | None = getattr(self._this_thread, "index", None)

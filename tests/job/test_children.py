@@ -92,3 +92,8 @@ def test_code_that_starts_as_multiprocessings_own_does(project):
 
 def test_the_lines_of_a_console(project):
     assert "True" in project.python(*RUN, "-m", "code", stdin=f"{ASK}\n").stdout
+
+
+def test_an_expression_at_a_debuggers_prompt(project):
+    project.write("job.py", "pass")
+    assert "True" in project.python(*RUN, "-m", "pdb", "job.py", stdin=f"p {IS_REWRITTEN}\n").stdout

@@ -129,3 +129,13 @@ def test_reclaim_finishes_what_clearing_the_outputs_began(remedy, tmp_path):
     start = "import torch, placement.testing\ndevice = placement.testing.simulate()[0]"
     cells = start, "torch.zeros(2**20, device=device)", remedy, "_bytes = placement.reclaim()"
     assert execute_cells(tmp_path, *cells)[-1].text.startswith("Freed 4.0 MiB")
+
+
+def test_the_libraries_that_were_imported_too_early_are_named(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/early.py").write_text("import torch")
+    first = "import sys; sys.path.append('site-packages')\nimport early, torch\nx = torch.ones(1)"
+    ask = "print(x.is_cuda, x.cuda().is_cuda)"
+    warning, answer = execute_cells(tmp_path, first, "%load_ext placement\n%redirect_cuda", ask)
+    assert re.search(r"too early to be redirected: .*\bearly\b", warning.text)
+    assert answer.text == "False True\n"

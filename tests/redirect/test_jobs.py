@@ -49,7 +49,7 @@ def test_two_ranks_under_torchrun(project, port):
 
 def test_on_the_cpu_each_spawned_ranks_index_is_valid(project, port):
     lines = project.lines(RANK, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-    assert sorted(lines) == ["1.5 cpu cuda:0 nccl", "1.5 cpu cuda:1 nccl"]
+    assert sorted(lines) == ["1.5 cpu:0 cuda:0 nccl", "1.5 cpu:0 cuda:1 nccl"]
 
 
 def test_on_the_cpu_alone_cuda_1_is_an_error(project):
@@ -82,32 +82,29 @@ def test_a_seed_reaches_a_device_that_is_found_later(project):
     assert first == second
 
 
-def test_libraries_get_the_real_device_only_where_it_is_one(project):
+def test_libraries_that_are_left_out_get_the_real_device_only_where_it_is_one(project):
     packages = project.folder / "site-packages"
     project.write(
         packages / "learner.py", "import torch\ndef show(device, **more): print(device, more)"
     )
     project.write(packages / "sound.py", "def play(device=None, **more): print(device, more)")
-    project.write(packages / "stubborn.py", "import torch\ndef fail(): torch.ones(1).cuda()")
     project.write(
         packages / "config.py", "import torch\nclass Config(dict):\n    __new__ = dict.__new__"
     )
     code = """
-        import config, learner, pydantic, sound, stubborn
+        import config, learner, pydantic, sound
         class Mine(pydantic.BaseModel):
             device: str
         print(Mine(device="cuda"), config.Config(device="cuda"))
         learner.show("cuda", device_map={"": "cuda:1"})
         sound.play(device=1, map_location="cuda")
-        stubborn.fail()
     """
-    result = project.run(code, paths=[packages], backend="sim")
+    result = project.run(code, "--skip=learner", "--skip=config", paths=[packages], backend="sim")
     assert result.stdout.splitlines() == [
         "device='cuda' {'device': 'cuda'}",
         "sim {'device_map': {'': 'sim:1'}}",
         "1 {'map_location': 'cuda'}",
     ]
-    assert "Try `placement run --package stubborn`" in result.stderr
 
 
 def test_a_plug_in_needs_nothing_more(project):
@@ -195,6 +192,62 @@ def test_between_graphs_our_own_calls_are_not_compiled(project):
     assert (result.stdout, result.stderr) == ("0\n", "")
 
 
-def test_float16_autocast_on_the_cpu_warns_that_sums_may_overflow(project):
-    result = project.run("import torch\ntorch.autocast('cuda')")
-    assert "prog.py:2: PlacementWarning: The CPU's autocast leaves sums" in result.stderr
+def test_a_test_for_the_real_vendor_stays_true(project):
+    code = """
+        import torch
+        WITHOUT_FLOAT64 = {"sim", "mps"}
+        device = torch.ones(1).cuda().device
+        kind = device.type
+        print(device.type == "sim", "sim" == kind, kind in WITHOUT_FLOAT64, "sim" in str(device))
+        print(str(device).startswith("sim"), kind == "cuda", device.type in ["cuda", "xpu"])
+        print(kind != "sim", device.type not in ("sim",), kind == "mps", kind == "cpu")
+    """
+    lines = project.lines(code, backend="sim")
+    assert lines == ["True True True True", "True True True", "False False False False"]
+
+
+def test_on_the_cpu_a_tensor_keeps_its_side_in_another_process(project):
+    code = """
+        import torch, torch.multiprocessing as mp
+
+        def work(rank, on_card, on_host):
+            on_card.cuda().add_(1), on_host.cuda().add_(1)
+
+        if __name__ == "__main__":
+            tensors = torch.zeros(1).cuda(), torch.zeros(1)
+            mp.spawn(work, tensors)
+            print(*[(each.item(), each.is_cuda) for each in tensors])
+    """
+    assert project.lines(code) == ["(1.0, True) (0.0, False)"]
+
+
+def test_what_is_saved_from_the_cpu_as_the_device_opens_under_plain_python(project):
+    code = """
+        import pickle, torch
+        model = torch.nn.DataParallel(torch.nn.Linear(1, 1))
+        torch.save(model, "model.pt"), torch.save(model.state_dict(), "state.pt")
+        pickle.dump([model.module.bias, torch.Generator("cuda")], open("bias.pkl", "wb"))
+    """
+    project.lines(code)
+    code = """if True:
+        import pickle, sys, torch
+        print(torch.load("model.pt", weights_only=False)(torch.zeros(1)).item())
+        print(torch.load("state.pt", weights_only=True)["module.bias"].item())
+        print(pickle.load(open("bias.pkl", "rb"))[0].item(), "placement" in sys.modules)
+    """
+    first, second, third, names_us = project.python("-c", code).stdout.split()
+    assert (first, second, names_us) == (third, third, "False")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sim"])
+def test_safetensors_loads_onto_the_device(backend, project):
+    code = """
+        import torch
+        from safetensors import safe_open
+        from safetensors.torch import load_file, save_file
+        save_file({"a": torch.ones(2).cuda()}, "a.safetensors")
+        print(*[load_file("a.safetensors", to)["a"].is_cuda for to in ("cuda", "cuda:0", 0, "cpu")])
+        with safe_open("a.safetensors", "pt", device=0) as file:
+            print(file.get_slice("a")[:1].is_cuda, file.keys())
+    """
+    assert project.lines(code, backend=backend) == ["True True True False", "True ['a']"]

@@ -32,6 +32,11 @@ def outcome(result):
         f"import os; os.kill(os.getpid(), {int(signal.SIGTERM)})",
         "raise KeyboardInterrupt",
         "def f(:",
+        "def f(n, device): return n and 1 + f(n - 1, device=device)\nprint(f(950, 0))",
+        "import sys\nsys.setrecursionlimit(10**6)\nclass A:\n"
+        "    def to(s, n, device): return n and s.to(n - 1, device=device)\n"
+        "print(A().to(200_000 if sys.version_info >= (3, 11) else 2000, 0))",
+        "x = 1\nprint(eval('+'.join(['x'] * 1200) + '+len(str(x))'))",
         "open('bad.py', 'w').write('def f(:')\nimport bad",
         "import traceback\ntry: None.cuda()\nexcept Exception: traceback.print_exc()",
         "x = None\n(x\n   .to('cuda'))",
@@ -110,7 +115,7 @@ def test_pytests_cache_is_neither_trusted_nor_spoilt(project):
 
 
 @pytest.mark.parametrize("where", ["env/site-packages", "target"])
-def test_an_installed_package_is_redirected_only_if_it_is_named(where, project):
+def test_a_package_without_torch_is_redirected_only_if_it_is_named(where, project):
     ask = "print(len((lambda x: x.cuda).__code__.co_names) > 1)"
     for file in ("gpu_kit/__init__.py", "gpu_kit_two.py"):
         project.write(f"{where}/{file}", ask)

@@ -9,6 +9,7 @@ from torch.amp.grad_scaler import GradScaler as TorchsScaler
 
 from placement._errors import warn_once
 from placement._redirect.devices import real_type
+from placement._redirect.report import notes
 from placement._redirect.target import target
 from placement._redirect.tracing import untraced
 
@@ -25,9 +26,10 @@ def _dtype_for(asked: torch.dtype | None, is_enabled: bool) -> torch.dtype:
     if not (is_enabled and dtype.itemsize == 2 and target.is_available()):
         return dtype
     device = target.device()
-    target.hardware.warn_of_autocast(dtype)
     if device.amp_dtype in (None, dtype) or _supports(device, dtype):
+        target.hardware.prepare_autocast(dtype)
         return dtype
+    notes.change(f"autocast uses {device.amp_dtype}, and not {dtype}")
     warn_once(dtype, f"{device.name} has no {dtype}, so autocast uses {device.amp_dtype}.")
     return device.amp_dtype or dtype
 
@@ -46,7 +48,14 @@ def _arguments(
 ) -> tuple[Any, ...]:
     if isinstance(device_type, str) and device_type.startswith("cuda"):
         dtype = _dtype_for(dtype, enabled)
-    return real_type(device_type), dtype, enabled, cache_enabled
+    elif device_type == "cpu" and dtype is None:
+        dtype = get_autocast_dtype("cpu")
+    return _kept_under(device_type), dtype, enabled, cache_enabled
+
+
+def _kept_under(device_type: Any) -> Any:
+    """Return the device type under which torch keeps that autocast's state."""
+    return target.hardware.hosts_autocast if device_type == "cpu" else real_type(device_type)
 
 
 def autocast(*arguments: Any, **options: Any) -> torch.autocast:
@@ -61,6 +70,12 @@ def cuda_autocast(
     enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True
 ) -> torch.autocast:
     return autocast("cuda", dtype, enabled, cache_enabled)
+
+
+def cpu_autocast(
+    enabled: bool = True, dtype: torch.dtype = torch.bfloat16, cache_enabled: bool = True
+) -> torch.autocast:
+    return autocast("cpu", dtype, enabled, cache_enabled)
 
 
 def init_scaler(
@@ -100,15 +115,26 @@ def custom_bwd(bwd: Any) -> Any:
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:
-    return torch.is_autocast_enabled(real_type(device_type))
+    return torch.is_autocast_enabled(_kept_under(device_type))
 
 
 def set_autocast_enabled(function: Any, *arguments: Any) -> None:
     *device_type, is_enabled = arguments
-    function(real_type(device_type[0] if device_type else "cuda"), is_enabled)
+    kind = device_type[0] if device_type else "cuda"
+    if kind == "cuda" and is_enabled:
+        target.hardware.prepare_autocast(torch.get_autocast_dtype(real_type(kind)))
+    function(_kept_under(kind), is_enabled)
 
 
 def get_autocast_dtype(device_type: str = "cuda") -> torch.dtype:
     if device_type == "cuda" and not is_autocast_enabled():
         return torch.float16
-    return torch.get_autocast_dtype(real_type(device_type))
+    return torch.get_autocast_dtype(_kept_under(device_type))
+
+
+def is_autocast_cpu_enabled() -> bool:
+    return is_autocast_enabled("cpu")
+
+
+def get_autocast_cpu_dtype() -> torch.dtype:
+    return get_autocast_dtype("cpu")

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import uuid
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from placement._redirect.cuda import moves
-from placement._redirect.devices import index_in
+from placement._redirect.devices import index_in, make_device
+from placement._redirect.report import notes
 from placement._redirect.target import target
 from placement._redirect.tracing import untraced
 
@@ -19,9 +21,21 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 _FIELDS = {
-    **{name: name for name in ("name", "total_memory", "warp_size", "shared_memory_per_block")},
+    **{name: name for name in ("name", "warp_size", "shared_memory_per_block")},
+    "max_threads_per_block": "max_threads_per_block",
     "multi_processor_count": "compute_units",
     "is_integrated": "integrated",
+}
+# For what the device does not report. None that a program may divide by is 0.
+_PLAIN_PROPERTIES: dict[str, Any] = {
+    **dict.fromkeys(["is_integrated", "is_multi_gpu_board"], 0),
+    **dict.fromkeys(["pci_bus_id", "pci_device_id", "pci_domain_id"], 0),
+    **dict.fromkeys(["multi_processor_count", "clock_rate", "memory_clock_rate"], 1),
+    **dict.fromkeys(["shared_memory_per_block", "shared_memory_per_block_optin"], 48 * 2**10),
+    **dict.fromkeys(["shared_memory_per_multiprocessor", "regs_per_multiprocessor"], 2**16),
+    **dict.fromkeys(["max_threads_per_block", "max_threads_per_multi_processor"], 1024),
+    **dict.fromkeys(["warp_size", "memory_bus_width"], 32),
+    "L2_cache_size": 2**20,
 }
 
 
@@ -88,28 +102,48 @@ def empty_cache() -> None:
         target.backend.empty_cache()
 
 
-def refuse_capability(*_: object, **__: object) -> NoReturn:
-    target.refuse(
-        "A compute capability",
-        "Ask for the feature instead, as torch.cuda.is_bf16_supported() does, or skip the check.",
-    )
+def index_of(device: Any, optional: bool = False, allow_cpu: bool = False) -> int:
+    index = -1 if allow_cpu and str(device) == "cpu" else index_in(device)
+    return current_device() if index is None else index
 
 
-class _Properties(SimpleNamespace):
-    """It has only what the device reports."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("major", "minor"):
-            refuse_capability()
-        if name in _FIELDS:
-            target.refuse(f"The property {name}", "The device reports none, so use a constant.")
-        raise AttributeError(f"The properties of {target.backend.name} have no {name!r}.")
+def current_accelerator(check_available: bool = False) -> torch.device | None:
+    return make_device("cuda") if is_available() or not check_available else None
 
 
-def get_device_properties(device: Any = None) -> _Properties:
+@untraced
+def get_device_capability(device: Any = None) -> tuple[int, int]:
+    """Programs ask it to choose a dtype. So it is that of the first card with the same dtypes."""
+    capability = (8, 0) if card_for(device).info().supports(torch.bfloat16) else (7, 0)
+    notes.change(f"the compute capability is made up: {capability}")
+    return capability
+
+
+def get_arch_list() -> list[str]:
+    return ["sm_{}{}".format(*get_device_capability())] if is_available() else []
+
+
+def describe_dtypes(device: Any = None) -> dict[str, Any]:
     info = card_for(device).info()
+    dtypes = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+    return {"supported_dtypes": set(filter(info.supports, dtypes))}
+
+
+def total_memory(card: Device) -> int:
+    """Return the host's where the device does not say."""
+    import psutil
+
+    return card.info().total_memory or psutil.virtual_memory().total
+
+
+def get_device_properties(device: Any = None) -> SimpleNamespace:
+    card, (major, minor) = card_for(device), get_device_capability(device)
+    info = card.info()
     facts = {name: getattr(info, field) for name, field in _FIELDS.items()}
-    return _Properties(**{name: fact for name, fact in facts.items() if fact is not None})
+    known = {name: fact for name, fact in facts.items() if fact is not None}
+    known |= {"major": major, "minor": minor, "total_memory": total_memory(card)}
+    known |= {"gcnArchName": card.name, "uuid": uuid.uuid5(uuid.NAMESPACE_OID, card.identity())}
+    return SimpleNamespace(**_PLAIN_PROPERTIES | known)
 
 
 @untraced

@@ -16,7 +16,6 @@ from torch.serialization import default_restore_location
 from placement._errors import PlacementError
 from placement._redirect.cuda import moves, scripts
 from placement._redirect.devices import DeviceClass, is_the_targets, real
-from placement._redirect.host import sides
 from placement._redirect.target import target
 
 __tracebackhide__ = True
@@ -34,7 +33,7 @@ def load(
     if _is_safetensors(f) or str(map_location) == "meta":
         return load_with(real(map_location))
     if _pickles_of_a_script(f) is not None:
-        return scripts.redirected(load_with(_place_for_script(f, map_location)))
+        return _script_from(f, map_location, load_with)
     places, left = _Places(map_location), dict[int, torch.device]()
     token, position = _left_on_host.set(left), f.tell() if hasattr(f, "read") else None
     try:
@@ -76,13 +75,12 @@ class _Places(dict[Any, Any]):
         return "cpu" if is_to_wait else str(device)
 
     def restore(self, storage: Any, tag: str) -> Any:
-        tag = _as_cuda(tag)
+        tag = "cuda:0" if target.hardware.is_restoring_its_own() else _as_cuda(tag)
         if callable(self._wanted) and (restored := self._wanted(storage, tag)) is not None:
             return restored
         device = self._device_for(tag)
         if isinstance(device, DeviceClass) and is_the_targets(device):
             return _storage_on(storage, device)
-        sides.note_loaded(storage, device, was_asked_for=self._wanted is not None)
         return default_restore_location(storage, str(device))
 
 
@@ -99,12 +97,9 @@ def cuda_storage(storage: Any, device: Any = None, non_blocking: bool = False) -
 
 
 def _storage_on(storage: Any, device: torch.device) -> Any:
-    if side := sides.side_named(device):
-        sides.put(getattr(storage, "_untyped_storage", storage), side)
-    elif (left := _left_on_host.get(None)) is None or _takes_storages(device):
+    if (left := _left_on_host.get(None)) is None or _takes_storages(device):
         return default_restore_location(storage, str(device))
-    else:
-        left[storage.data_ptr()] = device
+    left[storage.data_ptr()] = device
     return storage
 
 
@@ -141,7 +136,14 @@ def _address_of(tensor: torch.Tensor) -> int:
 def load_script(
     function: Any, /, f: Any, map_location: Any = None, *arguments: Any, **options: Any
 ) -> Any:
-    loaded = function(f, _place_for_script(f, map_location), *arguments, **options)
+    return _script_from(f, map_location, lambda place: function(f, place, *arguments, **options))
+
+
+def _script_from(file: Any, map_location: Any, load_with: Any) -> Any:
+    place = _place_for_script(file, map_location)
+    loaded = load_with(place)
+    if isinstance(place, DeviceClass):  # with the CPU as the device, only a move tells the side
+        loaded = moves.to(loaded, loaded.to, place)
     return scripts.redirected(loaded)
 
 

@@ -6,19 +6,24 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from placement._redirect.cuda.versions import is_asked_by_the_program
+from placement._redirect.report import notes
 from placement._redirect.target import target
 
 __tracebackhide__ = True
 
 _FOR_CUDA = ("inductor", "cudagraphs")
+_OF_INDUCTOR, _DECIDING = ("mode", "options"), ("backend", "disable")
 
 
 def compile_for_the_vendor(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    vendors = target.backend.compile_options
-    if "backend" in vendors and options.get("backend", "inductor") in _FOR_CUDA:
+    backend, is_own = target.backend, is_asked_by_the_program()
+    vendors = target.hardware.compile_options(backend, options, is_own)
+    if vendors and options.get("backend", "inductor") in _FOR_CUDA:
+        notes.change(f"torch.compile has the options {vendors}")
         # A mode and options are inductor's.
-        kept = {name: value for name, value in options.items() if name not in ("mode", "options")}
-        options = {**vendors, **kept, "backend": vendors["backend"]}
+        kept = {name: value for name, value in options.items() if name not in _OF_INDUCTOR}
+        options = {**vendors, **kept} | {n: vendors[n] for n in _DECIDING if n in vendors}
     return function(*arguments, **options)
 
 

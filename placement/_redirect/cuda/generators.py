@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from placement._errors import warn_once
+from placement._redirect.cuda import cards
 from placement._redirect.cuda.cards import card_for
-from placement._redirect.devices import (
-    DeviceClass,
-    index_in,
-    is_the_targets,
-    real,
-    real_type,
-)
+from placement._redirect.devices import DeviceClass, is_the_targets, make_device, real
+from placement._redirect.report import notes
 from placement._redirect.target import target
 
 __tracebackhide__ = True
@@ -24,12 +21,44 @@ __tracebackhide__ = True
 
 def make_generator(kind: Any, device: Any = "cpu") -> Any:
     chosen = real(device)
-    try:
+    if not (isinstance(chosen, DeviceClass) and is_the_targets(chosen)):
         return kind(chosen)
+    try:
+        return target.hardware.make_generator(kind, chosen)
     except RuntimeError:
-        if isinstance(chosen, DeviceClass) and is_the_targets(chosen):
-            target.refuse("A generator of the device's", "Draw on the CPU, and move the result.")
-        raise
+        target.refuse("A generator of the device's", "Draw on the CPU, and move the result.")
+
+
+def default_generators() -> tuple[_DefaultGenerator, ...]:
+    return tuple(map(_DefaultGenerator, range(target.count())))
+
+
+class _DefaultGenerator:
+    """Seeds, saves and restores a card's generator, which few vendors give as an object."""
+
+    def __init__(self, index: int) -> None:
+        self.device = make_device(index)
+
+    def manual_seed(self, seed: int) -> _DefaultGenerator:
+        with cards.device(self.device):
+            manual_seed(seed)
+        return self
+
+    def initial_seed(self) -> int:
+        with cards.device(self.device):
+            return initial_seed()
+
+    def get_state(self) -> torch.Tensor:
+        return get_rng_state(self.device)
+
+    def set_state(self, state: torch.Tensor) -> _DefaultGenerator:
+        set_rng_state(state, self.device)
+        return self
+
+
+def get_hosts_rng_state(function: Any) -> Any:
+    """`torch.get_rng_state`. A copy holds nothing of the device's."""
+    return function().clone()
 
 
 def seed_everything(function: Any, seed: int) -> Any:
@@ -41,19 +70,28 @@ def seed_everything(function: Any, seed: int) -> Any:
     return generator
 
 
+@contextmanager
 def fork_rng(
     function: Any,
     devices: Any = None,
     enabled: bool = True,
-    *,
+    *_: object,
     device_type: Any = "cuda",
-    **options: Any,
-) -> Any:
-    if device_type in ("cuda", None):
-        device_type = real_type("cuda")
-        indices = range(target.count()) if devices is None else map(index_in, devices)
-        devices = [target.device(each).index for each in indices if target.hardware.has_ids]
-    return function(devices, enabled, device_type=device_type, **options)
+    **__: object,
+) -> Iterator[None]:
+    if device_type not in ("cuda", "cpu", None) or not enabled:
+        with function(devices, enabled, device_type=device_type or "cuda"):
+            yield
+        return
+    chosen = () if device_type == "cpu" else range(target.count()) if devices is None else devices
+    of_the_host = get_hosts_rng_state(torch.get_rng_state)
+    of_the_cards = [(get_rng_state(each), each) for each in chosen]
+    try:
+        yield
+    finally:
+        torch.set_rng_state(of_the_host)
+        for state, card in of_the_cards:
+            set_rng_state(state, card)
 
 
 def manual_seed_all(seed: int) -> None:
@@ -62,7 +100,7 @@ def manual_seed_all(seed: int) -> None:
 
 
 def manual_seed(seed: int) -> None:
-    if target.count() > 1 and hasattr(target.backend.module, "manual_seed"):
+    if target.count() > 1 and hasattr(target.vendors_module(), "manual_seed"):
         target.start()
         target.backend.call("manual_seed", int(seed))
     else:
@@ -74,8 +112,8 @@ def seed_all() -> None:
 
 
 def initial_seed() -> int:
-    seed = target.backend.call("initial_seed")
-    return torch.initial_seed() if seed is None else int(seed)
+    backend = target.backend  # first, since finding it sets the hardware
+    return target.hardware.initial_seed(backend)
 
 
 def get_rng_state(device: Any = None) -> torch.Tensor:
@@ -97,6 +135,7 @@ def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
             f"This random state is not from {target.backend.name}, so it only seeds the device. "
             "What is drawn there, such as dropout, will differ from that run.",
         )
+        notes.change("a random state from another device is only a seed")
         manual_seed(zlib.crc32(bytes(state.tolist())))
     else:
         target.hardware.set_rng_state(card, state)

@@ -1,14 +1,22 @@
-"""Process groups: the vendor's backend stands for NCCL."""
+"""Process groups, in which the vendor's backend stands for NCCL, and `DistributedDataParallel`."""
 
 from __future__ import annotations
 
 import inspect
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
+from placement._redirect.cuda import moves
+from placement._redirect.devices import real
+from placement._redirect.report import notes
 from placement._redirect.target import SPAWNED, target
 
 __tracebackhide__ = True
@@ -27,6 +35,7 @@ def init_process_group(function: Any, /, *arguments: Any, **options: Any) -> Non
     asked = options.get("backend")
     if asked is None or _names_nccl(asked):
         options = target.backend.group_options(options)
+        notes.change(f"the group's backend is {options['backend']}, and not nccl")
     options.pop("device_id", None)  # it only lets NCCL start early
     function(**options)
     if _names_nccl(asked):
@@ -72,3 +81,36 @@ def launch(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> 
         return function(*arguments, **options)
     finally:
         os.environ.pop(SPAWNED) if outer is None else os.environ.update({SPAWNED: outer})
+
+
+def init_distributed(
+    init: Any,
+    self: DistributedDataParallel,
+    module: Module,
+    device_ids: Any = None,
+    output_device: Any = None,
+    *arguments: Any,
+    **options: Any,
+) -> None:
+    devices = [real(each) for each in device_ids or ()]
+    if devices and not target.hardware.has_ids:
+        init(self, module, None, None, *arguments, **options)
+        self.register_forward_pre_hook(_MoveInputs(), with_kwargs=True)
+        return
+    init(self, module, devices or None, real(output_device), *arguments, **options)
+    if devices and not moves.has_streams():
+        self.use_side_stream_for_tensor_copies = False
+
+
+class _MoveInputs:
+    """Moves the inputs to the device, as `device_ids` does on CUDA."""
+
+    def __call__(self, wrapper: Module, arguments: Any, options: Any) -> Any:
+        return tree_map_only(Tensor, lambda x: moves.to(x, x.to, "cuda"), (arguments, options))
+
+    def __deepcopy__(self, memo: object) -> _MoveInputs:
+        return self
+
+    def __reduce__(self) -> Any:
+        """As a hook that does nothing, so that a saved model loads where we are not installed."""
+        return getattr, (nullcontext(), "__exit__")

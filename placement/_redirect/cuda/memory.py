@@ -1,10 +1,11 @@
-"""`torch.cuda`'s counts of memory."""
+"""`torch.cuda`'s counts of memory. What the device does not count is 0."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from itertools import product
+from typing import TYPE_CHECKING, Any
 
-from placement._redirect.cuda.cards import card_for
+from placement._redirect.cuda.cards import card_for, total_memory
 from placement._redirect.target import target
 
 if TYPE_CHECKING:
@@ -12,17 +13,25 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
+# CUDA's keys, from the documentation of torch.cuda.memory_stats.
+_COUNTED = """allocation segment active inactive_split allocated_bytes reserved_bytes active_bytes
+    inactive_split_bytes requested_bytes""".split()  # noqa: SIM905
+_MOMENTS = ("current", "peak", "allocated", "freed")
+_KEYS = (
+    *map(".".join, product(_COUNTED, ("all", "large_pool", "small_pool"), _MOMENTS)),
+    *map(".".join, product(("oversize_allocations", "oversize_segments"), _MOMENTS)),
+    *("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_device_alloc"),
+    *("num_device_free", "max_split_size"),
+)
+
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
-    return card_for(device).memory() or _refuse_memory()
+    card = card_for(device)
+    return card.memory() or (total_memory(card) - _allocated(card)[1], total_memory(card))
 
 
 def _allocated(card: Device) -> tuple[int, int]:
-    return target.hardware.allocated(card) or _refuse_memory()
-
-
-def _refuse_memory() -> NoReturn:
-    target.refuse("This count of memory", "The device reports none, so skip the call.")
+    return target.hardware.allocated(card) or (0, 0)
 
 
 def memory_allocated(device: Any = None) -> int:
@@ -34,6 +43,11 @@ def memory_allocated(device: Any = None) -> int:
 
 def memory_reserved(device: Any = None) -> int:
     return _allocated(card_for(device))[1]
+
+
+def device_memory_used(device: Any = None) -> int:
+    free, total = mem_get_info(device)
+    return total - free
 
 
 def max_memory_allocated(device: Any = None) -> int:
@@ -51,17 +65,31 @@ def reset_peak_memory_stats(device: Any = None) -> None:
     card = card_for(device)
     target.peaks.pop(card, None)
     if card.peak_memory():
+        target.note_the_devices()
         card.reset_peak_memory()
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:
-    return dict(target.backend.call("memory_stats", card_for(device).index) or {}) or {
-        "allocated_bytes.all.current": memory_allocated(device),
-        "allocated_bytes.all.peak": max_memory_allocated(device),
-        "reserved_bytes.all.current": memory_reserved(device),
-        "reserved_bytes.all.peak": max_memory_reserved(device),
-    }
+    stats = dict.fromkeys(_KEYS, 0)
+    in_tensors = memory_allocated(device), max_memory_allocated(device)
+    for name in ("allocated_bytes", "active_bytes", "requested_bytes"):
+        stats[f"{name}.all.current"], stats[f"{name}.all.peak"] = in_tensors
+    stats["reserved_bytes.all.current"] = memory_reserved(device)
+    stats["reserved_bytes.all.peak"] = max_memory_reserved(device)
+    return stats | dict(target.backend.call("memory_stats", card_for(device).index) or {})
+
+
+def memory_stats_as_nested_dict(device: Any = None) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, count in memory_stats(device).items():
+        *path, last = key.split(".")
+        level = nested
+        for name in path:
+            level = level.setdefault(name, {})
+        level[last] = count
+    return nested
 
 
 def memory_summary(device: Any = None, abbreviated: bool = False) -> str:
-    return "\n".join(f"{name}: {value}" for name, value in memory_stats(device).items())
+    stats = memory_stats(device).items()
+    return "\n".join(f"{name}: {count}" for name, count in stats if count or "all.cur" in name)

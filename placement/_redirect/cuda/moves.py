@@ -12,8 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
 
 from placement._redirect import steps
-from placement._redirect.devices import HOST, DeviceClass, as_cuda, real
-from placement._redirect.host import sides
+from placement._redirect.devices import HOST, DeviceClass, as_cuda, device_of, real
+from placement._redirect.report import notes
 from placement._redirect.target import target
 from placement._redirect.tracing import untraced
 
@@ -38,7 +38,7 @@ def to(owner: Any, move: Callable[..., Any], /, *arguments: Any, **options: Any)
     """`move` is the owner's own `to`."""
     dtype: Any
     if arguments and isinstance(arguments[0], Tensor):
-        device, dtype = sides.device_of(arguments[0]), arguments[0].dtype
+        device, dtype = device_of(arguments[0]), arguments[0].dtype
     else:
         device = real(arguments[0] if arguments else options.get("device"))
         dtype = options.get("dtype", arguments[1] if len(arguments) > 1 else None)
@@ -65,14 +65,14 @@ def _move_tensor(tensor: Tensor, move: Callable[[], Tensor], device: Any, dtype:
         return by_the_manager(tensor.to(dtype) if tensor.is_cpu else tensor, device)
     if target.has_steps and str(device) == "cpu":
         steps.read(tensor)
-    side = sides.side_named(device)
-    return sides.crossed(tensor, move(), side) if side else move()
+    return move()
 
 
 def by_the_manager(thing: _T, device: torch.device) -> _T:
     """Which makes float32 of float64 where it must, with a warning."""
     from placement.manager import to_device
 
+    notes.change("float64 is float32")
     return to_device(thing, device)
 
 
@@ -83,10 +83,7 @@ def _move_module(module: Module, move: Callable[[], Any], device: Any) -> Any:
     if isinstance(device, DeviceClass) and lacks_float64(device):
         module._apply(lambda each: by_the_manager(each, device) if each.dtype in DOUBLES else each)
     result = move()
-    if side := sides.side_named(device):
-        sides.cross_in_place(module, side)
-    else:
-        _keep_parameters(module, before)
+    _keep_parameters(module, before)
     return result
 
 
@@ -137,17 +134,8 @@ def numpy(tensor: Tensor, *, force: bool = False) -> Any:
 
 
 def get_device(tensor: Tensor) -> int:
-    return (as_cuda(tensor.device)[1] or 0) if sides.is_cuda(tensor) else tensor.get_device()
-
-
-def pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
-    if has_streams():
-        return tensor.pin_memory()
-    return tensor if sides.is_as_if_pinned(tensor) else sides.as_if_pinned(tensor.clone())
-
-
-def is_pinned(tensor: Tensor, device: Any = None) -> bool:
-    return tensor.is_pinned() if has_streams() else sides.is_as_if_pinned(tensor)
+    is_cuda, index = as_cuda(device_of(tensor))
+    return (index or 0) if is_cuda else tensor.get_device()
 
 
 def record_stream(tensor: Tensor, stream: Any) -> None:

@@ -1,4 +1,8 @@
-"""What the program's own files get for `torch.cuda`. A name with no stand-in refuses calls."""
+"""What redirected code gets for `torch.cuda` and `torch.accelerator`.
+
+A name with no stand-in is the vendor's function. Where the vendor has none, a question gets a
+plain answer, and anything else is refused.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +10,18 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import cache
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from placement._redirect.cuda import amp, cards, generators, memory, streams
+from placement._redirect.cuda import amp, cards, generators, memory, streams, versions
 from placement._redirect.cuda.classes import stand_in
 from placement._redirect.cuda.tensor_types import cuda_type
 from placement._redirect.devices import names_cuda, spelled
+from placement._redirect.report import notes
 from placement._redirect.target import target
 
 __tracebackhide__ = True
@@ -29,9 +35,17 @@ def _never(*_: object, **__: object) -> bool:
     return False
 
 
+def _always(*_: object, **__: object) -> bool:
+    return True
+
+
 @contextmanager
 def _no_range(*_: object, **__: object) -> Iterator[None]:
     yield
+
+
+def _runtime() -> Any:
+    return SimpleNamespace(cudaProfilerStart=int, cudaProfilerStop=int)  # 0 is success
 
 
 def _from(module: ModuleType, names: str) -> dict[str, Any]:
@@ -41,13 +55,13 @@ def _from(module: ModuleType, names: str) -> dict[str, Any]:
 _STAND_INS = {
     **_from(cards, "is_available device_count current_device set_device device device_of init"),
     **_from(cards, "is_initialized synchronize empty_cache is_bf16_supported get_device_name"),
-    **_from(cards, "get_device_properties"),
+    **_from(cards, "get_device_properties get_device_capability get_arch_list"),
     **_from(memory, "mem_get_info memory_allocated memory_reserved memory_stats memory_summary"),
     **_from(memory, "max_memory_allocated max_memory_reserved reset_peak_memory_stats"),
+    **_from(memory, "memory_stats_as_nested_dict device_memory_used"),
     **_from(generators, "manual_seed manual_seed_all seed_all initial_seed get_rng_state"),
     **_from(generators, "set_rng_state get_rng_state_all set_rng_state_all"),
     **_from(streams, "Stream Event stream set_stream current_stream default_stream"),
-    "get_device_capability": cards.refuse_capability,
     "memory_cached": memory.memory_reserved,
     "max_memory_cached": memory.max_memory_reserved,
     "reset_max_memory_allocated": memory.reset_peak_memory_stats,
@@ -58,15 +72,48 @@ _STAND_INS = {
     "amp.GradScaler": amp.CudaScaler,
     "amp.custom_fwd": amp.custom_fwd,
     "amp.custom_bwd": amp.custom_bwd,
+    "nccl.version": versions.nccl_version,
+    "cudart": _runtime,
+    "_lazy_init": cards.init,
+    "_lazy_call": lambda function, **_: function(),
+    "_get_device_index": cards.index_of,
+    "_device_count_nvml": cards.device_count,
+    **dict.fromkeys(["nccl.is_available", "_is_compiled"], _always),
     **dict.fromkeys(["is_current_stream_capturing", "is_tf32_supported"], _never),
-    "amp.amp_definitely_not_available": _never,
+    **dict.fromkeys(["amp.amp_definitely_not_available", "_is_in_bad_fork"], _never),
     # These only tidy up, or speak to NVIDIA's profiler.
-    **dict.fromkeys(["ipc_collect", "reset_accumulated_memory_stats"], _nothing),
+    **dict.fromkeys(["ipc_collect", "reset_accumulated_memory_stats", "check_error"], _nothing),
     **dict.fromkeys(["profiler.start", "profiler.stop", "nvtx.mark"], _nothing),
     **{f"nvtx.range_{verb}": _nothing for verb in ("push", "pop", "start", "end")},
     **dict.fromkeys(["nvtx.range", "profiler.profile"], _no_range),
 }
+# For questions and tuning, where the vendor has no such function.
+_PLAIN_ANSWERS: dict[str, Any] = {
+    **dict.fromkeys(["utilization", "memory_usage", "temperature", "power_draw", "clock_rate"], 0),
+    **dict.fromkeys(["list_gpu_processes", "get_gencode_flags"], ""),
+    **dict.fromkeys(["can_device_access_peer", "tunable.is_enabled"], False),
+    **dict.fromkeys(["host_memory_stats", "host_memory_stats_as_nested_dict"], {}),
+    **dict.fromkeys(["set_per_process_memory_fraction", "set_sync_debug_mode", "_sleep"]),
+    **dict.fromkeys(["_record_memory_history", "_dump_snapshot", "_set_allocator_settings"]),
+    **dict.fromkeys(["reset_peak_host_memory_stats", "reset_accumulated_host_memory_stats"]),
+    **dict.fromkeys(["caching_allocator_enable", "tunable.enable", "tunable.tuning_enable"]),
+    "get_per_process_memory_fraction": 1.0,
+    "get_sync_debug_mode": 0,
+    "get_allocator_backend": "native",
+    "memory_snapshot": [],
+    "_snapshot": {"segments": [], "device_traces": []},
+}
+_OF_THE_ACCELERATOR = {
+    "current_accelerator": cards.current_accelerator,
+    **dict.fromkeys(["current_device_index", "current_device_idx"], cards.current_device),
+    **dict.fromkeys(["set_device_index", "set_device_idx"], cards.set_device),
+    "device_index": cards.device,
+    "get_memory_info": memory.mem_get_info,
+    "get_device_capability": cards.describe_dtypes,
+    "empty_host_cache": _nothing,
+}
 _REEXPORTED = ("memory", "random", "streams", "graphs", "autocast_mode", "grad_scaler", "common")
+_STOOD_IN_FOR = ("torch.cuda.", "torch.accelerator.")
 
 
 class _Namespace(ModuleType):
@@ -78,10 +125,10 @@ class _Namespace(ModuleType):
         if is_patched or is_an_error or name.startswith("__"):
             return original  # such as a test's mock, or `typing.Any`
         if isinstance(original, ModuleType):
-            is_cudas = original.__name__.startswith("torch.cuda.")
+            is_cudas = original.__name__.startswith(_STOOD_IN_FOR)
             return namespace(original.__name__) if is_cudas else original
         if name == "default_generators":
-            target.refuse("torch.cuda.default_generators", 'Make a torch.Generator("cuda").')
+            return generators.default_generators()
         return _stand_in_for(f"{self.__name__}.{name}") if callable(original) else original
 
     def __dir__(self) -> list[str]:
@@ -96,6 +143,8 @@ def namespace(name: str) -> ModuleType:
 @cache
 def _stand_in_for(path: str) -> Any:
     name = ".".join(part for part in path.split(".")[2:] if part not in _REEXPORTED)
+    if path.startswith("torch.accelerator.") and name in _OF_THE_ACCELERATOR:
+        return _OF_THE_ACCELERATOR[name]
     if name in _STAND_INS:
         return _STAND_INS[name]
     if name.endswith("Tensor") and hasattr(torch, name):
@@ -111,6 +160,10 @@ def _the_vendors(name: str) -> Callable[..., Any]:
                 "Turn off the program's option for graphs, or call the captured code directly.",
             )
         function = getattr(target.vendors_module(), name, None)
+        if function is None and name in _PLAIN_ANSWERS:
+            answer = _PLAIN_ANSWERS[name]
+            notes.change(f"torch.cuda.{name} {'does nothing' if answer is None else 'is made up'}")
+            return copy(answer)
         if function is None:
             target.refuse(f"torch.cuda.{name}", "Skip the call, or the option that leads to it.")
         bound = inspect.signature(function).bind(*arguments, **options)
@@ -122,8 +175,9 @@ def _the_vendors(name: str) -> Callable[..., Any]:
 
 
 def imported(path: str) -> Any:
-    found: Any = namespace("torch.cuda")
-    for name in path.split(".")[2:]:
+    _, first, *rest = path.split(".")
+    found: Any = namespace(f"torch.{first}")
+    for name in rest:
         found = getattr(found, name)
     return found
 
@@ -138,7 +192,7 @@ def import_all(path: str) -> None:
 
 def import_module(function: Any, name: str, package: str | None = None) -> Any:
     module = function(name, package)
-    return namespace(name) if f"{name}.".startswith("torch.cuda.") else module
+    return namespace(name) if f"{name}.".startswith(_STOOD_IN_FOR) else module
 
 
 def get_device_module(function: Any, device: Any = None) -> Any:

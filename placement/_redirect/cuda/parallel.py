@@ -1,42 +1,81 @@
-"""`DistributedDataParallel` and `DataParallel`."""
+"""`DataParallel`. torch scatters, copies and gathers only on CUDA, so those parts are ours.
+
+Each device gets its share of the batch and its replica, and they are started in turn.
+"""
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
+from torch.nn import DataParallel, Module
 
-from placement._errors import warn_once
-from placement._redirect.cuda import moves
-from placement._redirect.devices import real
-from placement._redirect.host import sides
+from placement._redirect.cuda import cards, moves
+from placement._redirect.devices import index_in, real
+from placement._redirect.report import notes
 from placement._redirect.target import target
 
 __tracebackhide__ = True
 
 
-def init_distributed(
-    init: Any,
-    self: DistributedDataParallel,
-    module: Module,
-    device_ids: Any = None,
-    output_device: Any = None,
-    *arguments: Any,
-    **options: Any,
-) -> None:
-    devices = [real(each) for each in device_ids or ()]
-    if devices and not target.hardware.has_ids:
-        init(self, module, None, None, *arguments, **options)
-        self.register_forward_pre_hook(_MoveInputs(), with_kwargs=True)
-        return
-    init(self, module, devices or None, real(output_device), *arguments, **options)
-    if devices and not moves.has_streams():
-        self.use_side_stream_for_tensor_copies = False
+def replace_cudas_parts() -> None:
+    def variables(module: str) -> dict[str, Any]:
+        return vars(sys.modules[f"torch.nn.parallel.{module}"])
+
+    variables("scatter_gather").update(Scatter=_Scatter, Gather=_Gather)
+    variables("replicate")["_broadcast_coalesced_reshape"] = _copies
+    variables("data_parallel")["parallel_apply"] = _in_turn
+
+
+def _on(device: Any, tensor: Tensor, **options: Any) -> Any:
+    return moves.to(tensor, tensor.to, "cpu" if device == -1 else device, **options)
+
+
+class _Scatter:
+    @staticmethod
+    def apply(devices: Sequence[Any], sizes: Any, dim: int, tensor: Tensor) -> tuple[Tensor, ...]:
+        shares = tensor.chunk(len(devices), dim) if tensor.dim() else [tensor] * len(devices)
+        return tuple(map(_on, devices, shares))
+
+
+class _Gather:
+    @staticmethod
+    def apply(device: Any, dim: int, *tensors: Tensor) -> Tensor:
+        there = [_on(device, each) for each in tensors]
+        return torch.cat(there, dim) if tensors[0].dim() else torch.stack(there)
+
+
+def _copies(tensors: Sequence[Tensor], devices: Sequence[Any], detach: bool = False) -> Any:
+    """The first device's share the originals' memory, so only its writes to buffers last."""
+    views = [each.detach() if detach else each.view_as(each) for each in tensors]
+    return [[_on(each, view, copy=n > 0) for view in views] for n, each in enumerate(devices)]
+
+
+def _in_turn(modules: Any, inputs: Any, kwargs_tup: Any = None, devices: Any = None) -> list[Any]:
+    count, results = len(modules), []
+    shares = zip(modules, inputs, kwargs_tup or [{}] * count, devices or range(count), strict=True)
+    for module, arguments, options, device in shares:
+        with cards.device(device):
+            is_several = isinstance(arguments, (list, tuple))
+            results.append(module(*(arguments if is_several else [arguments]), **options))
+    return results
+
+
+def apply_in_turn(function: Any, /, *arguments: Any, **options: Any) -> list[Any]:
+    return _in_turn(*arguments, **options)
+
+
+class _SavedAsNone(list[int]):
+    """Ids that a pickle leaves out, so that the model also runs under plain Python on the CPU."""
+
+    def __reduce__(self) -> Any:
+        return list, ()
+
+    def __deepcopy__(self, memo: object) -> _SavedAsNone:
+        return _SavedAsNone(self)
 
 
 def init_data_parallel(
@@ -47,14 +86,23 @@ def init_data_parallel(
     output_device: Any = None,
     dim: int = 0,
 ) -> None:
-    """torch can scatter and gather only on CUDA. With no ids, it just calls the module."""
     Module.__init__(self)
     self.module, self.device_ids, self.dim = module, [], dim
-    if target.is_available():
-        devices = _one_of(device_ids)
-        if len(devices) == 1:
-            moves.to(module, module.to, devices[0])
-        self.register_forward_pre_hook(_MoveInputs(), with_kwargs=True)
+    if not target.is_available():
+        return
+    ids = [_index(each) for each in device_ids or range(target.count())]
+    self.device_ids = ids if target.hardware.has_ids else _SavedAsNone(ids)
+    self.output_device = ids[0] if output_device is None else _index(output_device)
+    self.src_device_obj, *_ = map(real, ids)
+    if len(ids) == 1:
+        moves.to(module, module.to, ids[0])
+    else:
+        notes.change("DataParallel starts its replicas in turn, and not in threads")
+
+
+def _index(device: Any) -> int:
+    index = -1 if str(device) == "cpu" else index_in(device)
+    return target.current() if index is None else index
 
 
 def data_parallel(
@@ -66,44 +114,7 @@ def data_parallel(
     dim: int = 0,
     module_kwargs: Any = None,
 ) -> Any:
+    wrapper = DataParallel.__new__(DataParallel)
+    init_data_parallel(None, wrapper, module, device_ids, output_device, dim)
     inputs = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
-    arguments, options = _moved((inputs, module_kwargs or {}), _one_of(device_ids)[0])
-    return module(*arguments, **options)
-
-
-def _one_of(device_ids: Any) -> list[torch.device]:
-    devices = [real(each) for each in device_ids or range(target.count())]
-    if len(devices) > 1:
-        warn_once(
-            "DataParallel",
-            f"DataParallel was given {len(devices)} devices, but outside CUDA it runs the whole "
-            "batch on the first. To use them all, change to DistributedDataParallel.",
-        )
-    return devices
-
-
-def _moved(inputs: Any, device: torch.device) -> Any:
-    return tree_map_only(Tensor, lambda tensor: moves.to(tensor, tensor.to, device), inputs)
-
-
-class _MoveInputs:
-    """What `device_ids` does besides."""
-
-    def __call__(self, wrapper: Module, arguments: Any, options: Any) -> Any:
-        weight = next(wrapper.parameters(), None)
-        is_there = weight is not None and sides.is_cuda(weight)
-        if weight is not None and not is_there:
-            raise RuntimeError(
-                f"module must have its parameters and buffers on device {real('cuda')} "
-                f"(device_ids[0]) but found one of them on device: {weight.device}"
-            )
-        return _moved(
-            (arguments, options), real("cuda") if weight is None else sides.device_of(weight)
-        )
-
-    def __deepcopy__(self, memo: object) -> _MoveInputs:
-        return self
-
-    def __reduce__(self) -> Any:
-        """As a hook that does nothing, so that a saved model loads where we are not installed."""
-        return getattr, (nullcontext(), "__exit__")
+    return wrapper(*inputs, **module_kwargs or {})

@@ -11,7 +11,8 @@ import torch
 
 from placement._redirect.cuda.classes import stand_in
 from placement._redirect.cuda.moves import has_streams
-from placement._redirect.devices import index_in, real
+from placement._redirect.devices import index_in, names_cuda, real, spelled
+from placement._redirect.report import notes
 from placement._redirect.target import target
 
 __tracebackhide__ = True
@@ -65,6 +66,7 @@ class _Stream:
 
 def _make_stream(device: Any = None, priority: int = 0, **options: Any) -> Any:
     if not has_streams():
+        notes.change("all streams are one queue")
         return _Stream(device, priority)
     chosen = target.use(index_in(device))
     _remember_the_default(chosen.index)
@@ -74,6 +76,25 @@ def _make_stream(device: Any = None, priority: int = 0, **options: Any) -> Any:
 def _make_event(*arguments: Any, **options: Any) -> Any:
     options |= zip(("enable_timing", "blocking", "interprocess"), arguments, strict=False)
     return (target.backend.module.Event if has_streams() else _Event)(**options)
+
+
+def _names_the_device(device: Any) -> bool:
+    return device is None or names_cuda(spelled(device))
+
+
+def make_any_event(kind: Any, device: Any = None, **options: Any) -> Any:
+    """`torch.Event`"""
+    if _names_the_device(device) and not has_streams():
+        return _Event(**options)
+    return kind(real("cuda" if device is None else device), **options)
+
+
+def make_any_stream(kind: Any, *arguments: Any, **options: Any) -> Any:
+    """`torch.Stream`"""
+    is_new = len(arguments) < 2 and "stream_id" not in options
+    if is_new and _names_the_device(arguments[0] if arguments else options.get("device")):
+        return _make_stream(*arguments, **options)
+    return kind(*arguments, **options)
 
 
 @cache

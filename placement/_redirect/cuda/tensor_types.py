@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from placement._redirect import devices
 from placement._redirect.cuda import moves
 from placement._redirect.cuda.classes import StandIn, stand_in
 from placement._redirect.devices import HOST, as_default
-from placement._redirect.host import sides
-from placement._redirect.rewrite import names
 from placement._redirect.target import target
 from placement._redirect.tracing import untraced
 
@@ -27,10 +26,10 @@ def cuda_type(name: str) -> StandIn:
     on_host = getattr(torch, name)
 
     def make(*arguments: Any, device: Any = None) -> Any:
-        return _moved(on_host(*arguments), device)
+        return _made_on_the_device(on_host, *arguments, device=device)
 
     def recognizes(value: Any) -> bool:
-        return isinstance(value, Tensor) and value.dtype == on_host.dtype and sides.is_cuda(value)
+        return isinstance(value, Tensor) and value.dtype == on_host.dtype and devices.is_cuda(value)
 
     facts = {"dtype": on_host.dtype, "layout": torch.strided, "is_cuda": True, "is_sparse": False}
     return stand_in(f"torch.cuda.{name}", make, recognizes, **facts)
@@ -52,7 +51,7 @@ def _meaning(kind: Any) -> tuple[bool, torch.dtype] | None:
 def type_of(owner: Any, cast: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """The `type` method of a tensor or a module."""
     kind = arguments[0] if arguments else options.get("dtype", options.get("dst_type"))
-    if kind is None and isinstance(owner, Tensor) and sides.is_cuda(owner):
+    if kind is None and isinstance(owner, Tensor) and devices.is_cuda(owner):
         return f"torch.cuda.{_name_on_host(owner.dtype)}"
     meaning = None if kind is None or isinstance(kind, torch.dtype) else _meaning(kind)
     if meaning is None:
@@ -60,8 +59,10 @@ def type_of(owner: Any, cast: Callable[..., Any], /, *arguments: Any, **options:
     is_cuda, dtype = meaning
     if not isinstance(owner, Tensor):
         return _moved(cast(dtype)) if is_cuda else moves.cpu(owner, cast(dtype).cpu)
-    if is_cuda and sides.is_cuda(owner) and owner.device.type != "cpu":
-        return moves.to(owner, owner.to, owner.device, dtype)  # it stays on its own card
+    if is_cuda and devices.is_cuda(owner):
+        return moves.to(
+            owner, owner.to, devices.device_of(owner), dtype
+        )  # it stays on its own card
     return moves.to(owner, owner.to, "cuda" if is_cuda else HOST, dtype)
 
 
@@ -79,15 +80,26 @@ def set_default_tensor_type(function: Any, t: Any) -> None:
     else:
         function(t)
     target.default_type_is_cuda = is_cuda
-    names.publish(has_cuda_type=is_cuda, tensor_class=_tensor_class)
 
 
-def _tensor_class(function: Any) -> Any:
-    return _on_the_device if function is Tensor else function
+def constructor_for(kind: Any) -> Callable[..., Any] | None:
+    """Return what to call for `torch.Tensor` or one of its kin, and None for any other class."""
+    if kind is Tensor and target.default_type_is_cuda:  # it ignores the default device
+        return partial(_made_on_the_device, kind)
+    is_one = kind is Tensor or isinstance(kind, _TorchsType)
+    return target.hardware.constructor_for(kind) if is_one else None
 
 
-def _on_the_device(*arguments: Any, device: Any = None) -> Any:
-    return _moved(Tensor(*arguments), device)
+def _made_on_the_device(kind: Any, /, *arguments: Any, device: Any = None) -> Any:
+    return _moved(target.hardware.constructor_for(kind)(*arguments), device)
+
+
+def is_instance(value: Any, kinds: Any, /) -> bool:
+    """`isinstance`, for which no tensor on the device is a `torch.FloatTensor`."""
+    if isinstance(kinds, tuple):
+        return any(is_instance(value, kind) for kind in kinds)
+    is_the_hosts_type = isinstance(kinds, _TorchsType) and isinstance(value, Tensor)
+    return isinstance(value, kinds) and not (is_the_hosts_type and devices.is_cuda(value))
 
 
 def _moved(owner: Any, device: Any = None) -> Any:

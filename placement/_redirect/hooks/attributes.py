@@ -10,18 +10,19 @@ from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 
 from placement._redirect.cuda.namespace import namespace
-from placement._redirect.devices import HOST, DeviceClass, as_cuda, real_type
+from placement._redirect.cuda.versions import cuda_version
+from placement._redirect.devices import DeviceClass, as_cuda, device_of, is_cuda
 from placement._redirect.hooks import methods
-from placement._redirect.host import sides
 from placement._redirect.rewrite import marks
+from placement._redirect.target import target
 
 __tracebackhide__ = True
 
-_CUDA = namespace("torch.cuda")
+_NAMESPACES = {name: namespace(f"torch.{name}") for name in ("cuda", "accelerator")}
 _CONCERNED = (Tensor, Module, PackedSequence, type, type(torch))
 
 
-class _Holding:
+class Holding:
     def __init__(self, name: str, value: Any) -> None:
         setattr(self, name, value)
 
@@ -30,24 +31,21 @@ def seen(owner: Any, name: str) -> Any:
     if not issubclass(type(owner), _CONCERNED):
         return owner
     if name == "device":
-        if sides.are_told_apart() and isinstance(owner, Tensor):
-            return _Holding(name, sides.device_of(owner))
-        return owner
+        is_a_question = target.hardware.stands_for_any_card and isinstance(owner, Tensor)
+        return Holding(name, device_of(owner)) if is_a_question else owner
     if owner is torch:
-        if name == "accelerator":
-            real_type("cuda")  # the vendor's package may not have been loaded yet
-        return _Holding(name, _CUDA) if name == "cuda" else owner
+        is_ours = name in _NAMESPACES and hasattr(torch, name)
+        return Holding(name, _NAMESPACES[name]) if is_ours else owner
+    if owner is torch.version and name == "cuda":
+        return Holding(name, cuda_version(owner.cuda))
     if name == "is_cuda":
         data = owner.data if isinstance(owner, PackedSequence) else owner
-        return _Holding(name, sides.is_cuda(data)) if isinstance(data, Tensor) else owner
+        return Holding(name, is_cuda(data)) if isinstance(data, Tensor) else owner
     if name == "is_cpu":
-        is_on_the_device = (
-            sides.are_told_apart() and isinstance(owner, Tensor) and sides.is_cuda(owner)
-        )
-        return _Holding(name, False) if is_on_the_device else owner
+        return Holding(name, False) if isinstance(owner, Tensor) and is_cuda(owner) else owner
     if name in marks.METHODS and (isinstance(owner, Tensor) or hasattr(owner, name)):
         ours = methods.stand_in(owner, name, getattr(owner, name))
-        return owner if ours is None else _Holding(name, ours)
+        return owner if ours is None else Holding(name, ours)
     return owner
 
 
@@ -60,11 +58,11 @@ def seen_by_name(owner: Any, name: Any) -> Any:
 
 def named(owner: Any) -> Any:
     """For `type` and `index`."""
-    if type(owner) is not DeviceClass or owner is HOST:
+    if type(owner) is not DeviceClass:
         return owner
-    is_cuda, index = as_cuda(owner)
-    if not is_cuda:
+    is_the_cards, index = as_cuda(owner)
+    if not is_the_cards:
         return owner
-    device: Any = _Holding("type", "cuda")
+    device: Any = Holding("type", "cuda")
     device.index = index
     return device

@@ -1,4 +1,4 @@
-"""Whose code a call goes to: the program's, or an installed library's, such as torch."""
+"""Whose code a call goes to: code that sees CUDA, or a library's that does not, such as torch."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ from placement._redirect.tracing import untraced
 __tracebackhide__ = True
 
 _packages_with_torch = {"torch"}
+redirected_modules = {"__main__"}  # those that have been asked about
 
 
 def library_of(function: Any) -> str:
-    """The installed module that takes the arguments. Empty where the program's code may."""
+    """Return the module that takes the arguments, or nothing where redirected code may."""
     if isinstance(function, torch.nn.Module):
         return ""
     if isinstance(function, type):
@@ -49,14 +50,17 @@ def library_of_a_member(kind: type, *names: str) -> str:
 
 @untraced
 def _if_installed(module: object) -> str:
-    if not isinstance(module, str) or module == "__main__":
+    if not isinstance(module, str) or module in redirected_modules:
         return ""
     if module.partition(".")[0] == "torch":
         return module
-    if module not in sys.modules:
+    if module not in sys.modules or module.startswith("placement._redirect."):
         return ""
     file = getattr(sys.modules[module], "__file__", None)
-    return "" if file and files.is_own(file) else module
+    if not (isinstance(file, str) and files.is_redirected(file)):
+        return module
+    redirected_modules.add(module)
+    return ""
 
 
 @untraced

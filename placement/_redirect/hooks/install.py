@@ -6,21 +6,30 @@ from collections.abc import Callable
 
 from placement._core.imports import after_import
 from placement._redirect import devices, steps, tracing
-from placement._redirect.cuda import classes, namespace
-from placement._redirect.hooks import attributes, calls
+from placement._redirect.cuda import classes, namespace, parallel
+from placement._redirect.hooks import attributes, calls, comparisons
+from placement._redirect.host.cpu import hardware_for
 from placement._redirect.rewrite import names
 from placement._redirect.target import target
+from placement._select.required import required_backend
 
 
-def start(on_use: Callable[[], None]) -> None:
+def start(device_type: str, on_use: Callable[[], None]) -> None:
+    """`device_type` is the one that the command has found."""
     target.on_use = [on_use, steps.start_if_needed]
+    if not target.is_found:  # the CPU's sides must be kept from the first tensor on
+        target.hardware = hardware_for(required_backend() or device_type)
     classes.pickle_by_torchs_names()
+    parallel.replace_cudas_parts()
     names.publish(
-        call=calls.call,
-        method=calls.method,
+        callee=calls.callee,
+        prepared=calls.prepared,
+        receiver=calls.receiver,
         decorator=calls.decorator,
         seen=attributes.seen,
         named=attributes.named,
+        compare=comparisons.compare,
+        comparable=comparisons.comparable,
         spelled=devices.spelled,
         entered=devices.entered,
         imported=namespace.imported,

@@ -1,9 +1,9 @@
-"""Hands the real device to torch and to installed libraries. The program's code keeps `cuda`."""
+"""Hands the real device to torch and to the libraries that are not redirected."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import sys
 from functools import partial
 from types import BuiltinFunctionType
 from typing import Any
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from placement._redirect.cuda import moves
-from placement._redirect.devices import DeviceClass, names_cuda, real, real_type
+from placement._redirect.cuda import moves, pinned
+from placement._redirect.devices import DeviceClass, real, real_type
 from placement._redirect.hooks.callee import library_of, uses_torch
-from placement._redirect.host import sides
+from placement._redirect.report import notes
 from placement._redirect.rewrite.marks import DEVICE_PARAMETERS, KEYWORDS
 from placement._redirect.target import target
 from placement._redirect.tracing import untraced
@@ -25,19 +25,35 @@ __tracebackhide__ = True
 _known_parameters: dict[object, tuple[list[str], set[str]]] = {}
 
 
-def prepared(function: Any, arguments: Any, options: dict[str, Any]) -> Callable[[], Any]:
-    if not (_any_may_be_a_device(arguments) or any([name in KEYWORDS for name in options])):  # noqa: C419
-        return partial(function, *arguments, **options)
+def caller_of(function: Any) -> Any:
+    """Return the function itself, unless it may be given a device that it must be told truly."""
     if not (module := library_of(function)):
-        return partial(function, *arguments, **options)
+        return function
+    if module.partition(".")[0] in sys.stdlib_module_names:
+        return function
+    may_take_one = uses_torch(module) or not KEYWORDS.isdisjoint(_parameters(function, module)[1])
+    return partial(_call, function, module) if may_take_one else function
+
+
+def call(function: Any, /, *arguments: Any, **options: Any) -> Any:
+    """For `torch.compile`, which can look at the arguments more surely than at the function."""
+    may_name_one = _any_may_be_a_device(arguments) or any([name in KEYWORDS for name in options])  # noqa: C419
+    if may_name_one and (module := library_of(function)):
+        return _call(function, module, *arguments, **options)
+    return function(*arguments, **options)
+
+
+def _call(function: Any, module: str, /, *arguments: Any, **options: Any) -> Any:
     arguments, options = _translated(function, module, arguments, options)
     is_pinned = options.get("pin_memory") is True and uses_torch(module)
     if is_pinned and not moves.has_streams():
-        return partial(_as_if_pinned, function, arguments, {**options, "pin_memory": False})
+        return pinned.as_if_pinned(function(*arguments, **{**options, "pin_memory": False}))
     device = options.get("device")
-    if isinstance(device, (str, DeviceClass)) and module.partition(".")[0] == "torch":
-        return _factory(function, arguments, options)
-    return partial(function, *arguments, **options)
+    if isinstance(device, DeviceClass) and module.partition(".")[0] == "torch":
+        may_be_double = _is_from_data(function) or options.get("dtype") in moves.DOUBLES
+        if may_be_double and moves.lacks_float64(device):
+            return _make_and_narrow(function, arguments, options)
+    return function(*arguments, **options)
 
 
 def _any_may_be_a_device(arguments: Any) -> bool:
@@ -46,9 +62,8 @@ def _any_may_be_a_device(arguments: Any) -> bool:
 
 def _parameters(function: Any, module: str) -> tuple[list[str], set[str]]:
     """Those that can be given by position, and all. They are kept by name, to hold no object."""
-    name = getattr(function, "__qualname__", None)
-    key = module, name, type(function)
-    if name is None or key not in _known_parameters:
+    key = module, getattr(function, "__qualname__", None), type(function)
+    if type(function) is partial or key not in _known_parameters:
         try:
             every = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -97,10 +112,15 @@ def _value_for(name: str, value: Any, module: str) -> Any:
         return {part: _value_for("device", place, module) for part, place in value.items()}
     if name in DEVICE_PARAMETERS:
         device = real(value)
-        is_text = isinstance(value, str) and module.partition(".")[0] != "torch"
-        return _as_text(device, value) if is_text and names_cuda(value) else device
+        if module.partition(".")[0] == "torch" or not isinstance(device, DeviceClass):
+            return device
+        device = target.hardware.for_a_library(device)
+        return _as_text(device, value) if isinstance(value, str) else device
     if name in ("fused", "capturable") and value is True and module.startswith("torch.optim"):
-        return False if name == "capturable" else _has_fused_optimizers() or None
+        if name == "fused" and _has_fused_optimizers():
+            return True
+        notes.change(f"the optimizer is not {name}")
+        return False if name == "capturable" else None
     return value
 
 
@@ -123,32 +143,8 @@ def _has_fused_optimizers() -> bool:
     )
 
 
-def _as_if_pinned(function: Any, arguments: Any, options: Any) -> Any:
-    return sides.as_if_pinned(function(*arguments, **options))
-
-
-def _factory(function: Any, arguments: Any, options: dict[str, Any]) -> Callable[[], Any]:
-    device = options["device"]
-    if side := sides.side_named(device):
-        return partial(_make_on, side, function, arguments, options)
-    is_from_data = function is torch.tensor or _may_share_data(function)
-    may_be_double = is_from_data or options.get("dtype") in moves.DOUBLES
-    if may_be_double and isinstance(device, DeviceClass) and moves.lacks_float64(device):
-        return partial(_make_and_narrow, function, arguments, options)
-    return partial(function, *arguments, **options)
-
-
-def _may_share_data(function: Any) -> bool:
-    return function is torch.as_tensor or function is torch.asarray
-
-
-def _make_on(side: str, function: Any, arguments: Any, options: Any) -> Any:
-    made = function(*arguments, **options)
-    if _may_share_data(function):
-        return sides.crossed(made, made, side)
-    if not is_dynamo_compiling():
-        sides.put(made, side)
-    return made
+def _is_from_data(function: Any) -> bool:
+    return function is torch.tensor or function is torch.as_tensor or function is torch.asarray
 
 
 def _make_and_narrow(function: Any, arguments: Any, options: Any) -> Any:

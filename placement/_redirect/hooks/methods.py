@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
 
-from placement._redirect.cuda import checkpoints, moves, tensor_types
+from placement._redirect.cuda import checkpoints, moves, pinned, tensor_types
 from placement._redirect.hooks.callee import library_of, library_of_a_member, uses_torch
 
 __tracebackhide__ = True
 
 _OF_A_TENSOR: dict[str, Callable[..., Any]] = {
     "get_device": moves.get_device,
-    "pin_memory": moves.pin_memory,
-    "is_pinned": moves.is_pinned,
+    "pin_memory": pinned.pin_memory,
+    "is_pinned": pinned.is_pinned,
     "record_stream": moves.record_stream,
     "numpy": moves.numpy,
 }

@@ -1,121 +1,81 @@
-"""With the CPU as the device, a move to it or from it must still copy, as programs rely on.
+"""With the CPU as the device, `cpu:0` stands for the card, and a storage knows its side.
 
-So a storage remembers on which side a move or a factory has put it. One that torch has computed
-has no side: it passes for the device's, and any move copies it.
+The host's storages are marked. So what no Python call has made, such as a gradient or the result of
+compiled code, is the card's.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
-from torch.nn import Module, Parameter
-
-from placement._redirect.devices import HOST, DeviceClass, as_cuda, current_stand_in
-from placement._redirect.host.cpu import Cpu
-from placement._redirect.target import target
+from torch import Tensor, UntypedStorage
+from torch._C import DisableTorchFunction
+from torch.nn import Parameter
 
 __tracebackhide__ = True
 
-ON_DEVICE, ON_HOST, UNKNOWN = "device", "host", "unknown"
-_SIDE, _IS_PINNED = "_placement_side", "_placement_is_pinned"  # torch never saves these
+HOST, CARD = torch.device("cpu"), torch.device("cpu", 0)
+MARK = "_placement_is_hosts"  # torch never saves a storage's attributes
+own_storage = torch._C.TensorBase.untyped_storage
 
 
-def are_told_apart() -> bool:
-    """Return True if a tensor's own `device` does not say whether the program has moved it."""
-    return isinstance(target.hardware, Cpu)
-
-
-def is_cuda(tensor: Tensor) -> bool:
-    device = tensor.device
-    return as_cuda(device)[0] and (device.type != "cpu" or side_of(tensor) != ON_HOST)
-
-
-def device_of(tensor: Tensor) -> torch.device:
-    if not are_told_apart() or is_dynamo_compiling() or tensor.device.type != "cpu":
-        return tensor.device
-    return current_stand_in() if is_cuda(tensor) else HOST
-
-
-def side_named(device: Any) -> str | None:
-    """Of a device that has been made real. None where there is no copy for us to make."""
-    if not (are_told_apart() and target.is_used):
-        return None
+def side_named(device: Any) -> torch.device | None:
+    """Return HOST or CARD, or None for any other device and for what is no device."""
     if isinstance(device, str):
-        return ON_HOST if device == "cpu" else None
-    if not isinstance(device, DeviceClass) or device.type != "cpu":
-        return None
-    return ON_HOST if device is HOST else ON_DEVICE
+        return HOST if device == "cpu" else CARD if device == "cpu:0" else None
+    if isinstance(device, torch.device) and device.type == "cpu":
+        return HOST if device.index is None else CARD
+    return None
 
 
-def _storage(value: Any) -> Any:
-    if is_dynamo_compiling():
-        return None
-    if isinstance(value, torch.UntypedStorage):
-        return value
-    try:
-        return value.untyped_storage() if isinstance(value, Tensor) else None
-    except (RuntimeError, ValueError):  # sparse, batched by vmap, or not yet initialized
-        return None
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    if type(tensor) is Tensor or type(tensor) is Parameter:
+        try:
+            return own_storage(tensor)
+        except RuntimeError:
+            pass
+    with DisableTorchFunction():
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = torch._C._functorch.get_unwrapped(tensor)
+        try:
+            if tensor.layout is not torch.strided and type(tensor) in (Tensor, Parameter):
+                tensor = tensor._values() if tensor.is_sparse else tensor.detach().values()
+            return own_storage(tensor)
+        except RuntimeError:  # it has none, as in oneDNN's layout
+            return None
 
 
-def side_of(tensor: Tensor) -> str:
-    if is_dynamo_compiling():
-        from placement._redirect.host.compiled import ask_of_the_input
-
-        return ask_of_the_input(side_of, tensor) or UNKNOWN
-    storage = _storage(tensor)
-    if storage is None or hasattr(storage, _SIDE):
-        return getattr(storage, _SIDE, UNKNOWN)
-    is_numpys = not (storage.resizable() or storage.is_shared())
-    return ON_HOST if is_numpys else UNKNOWN
+def is_hosts_storage(storage: UntypedStorage) -> bool:
+    """Memory that torch has only borrowed, from NumPy, a file or another process, is the host's."""
+    mark: bool | None = getattr(storage, MARK, None)
+    return not storage.resizable() if mark is None else mark
 
 
-def put(value: Any, side: str) -> None:
-    parts = (*value.parameters(), *value.buffers()) if isinstance(value, Module) else (value,)
-    for storage in map(_storage, parts):
-        if storage is not None:
-            setattr(storage, _SIDE, side)
+def side_of(tensor: Tensor) -> torch.device:
+    storage = storage_of(tensor)
+    return HOST if storage is not None and is_hosts_storage(storage) else CARD
 
 
-def note_loaded(storage: Any, device: Any, *, was_asked_for: bool) -> None:
-    """A storage that its file says is the CPU's may have been saved from either side."""
-    if str(device) == "cpu":
-        put(storage, ON_HOST if was_asked_for else UNKNOWN)
+def any_is_the_cards(values: Iterable[Any]) -> bool:
+    for value in values:
+        if isinstance(value, Tensor):
+            if side_of(value) is CARD:
+                return True
+        elif isinstance(value, (list, tuple)) and any_is_the_cards(value):
+            return True
+    return False
 
 
-def crossed(tensor: Tensor, moved: Tensor, side: str) -> Tensor:
-    """`moved` is what torch made of `tensor` for a move to that side."""
-    known = side_of(tensor)
-    # A copy would be no leaf, and no program that works on CUDA depends on that.
-    may_be_trained = (
-        known == UNKNOWN and side == ON_DEVICE and tensor.requires_grad and tensor.is_leaf
-    )
-    if known != side and not may_be_trained and tensor.device.type == "cpu":
-        moved = tensor.clone() if moved is tensor else moved
-    if not is_dynamo_compiling():
-        put(moved, side)
-    return moved
-
-
-def cross_in_place(module: Module, side: str) -> None:
-    def cross(tensor: Tensor) -> Tensor:
-        needs_a_copy = type(tensor) in (Tensor, Parameter) and side_of(tensor) != side
-        moved = tensor.clone() if needs_a_copy else tensor
-        put(moved, side)
-        return moved
-
-    Module._apply(module, cross)
-
-
-def as_if_pinned(tensor: Tensor) -> Tensor:
-    """For every device that has no pinned memory."""
-    if (storage := _storage(tensor)) is not None:
-        vars(storage).update({_SIDE: ON_HOST, _IS_PINNED: True})
-    return tensor
-
-
-def is_as_if_pinned(tensor: Tensor) -> bool:
-    return hasattr(_storage(tensor), _IS_PINNED)
+def put(value: Any, side: torch.device) -> Any:
+    """Mark a storage, a tensor or each tensor of a result, and return it."""
+    if isinstance(value, Tensor):
+        if (storage := storage_of(value)) is not None:
+            setattr(storage, MARK, side is HOST)
+    elif isinstance(value, UntypedStorage):
+        setattr(value, MARK, side is HOST)
+    elif isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float)):
+        for each in value:
+            put(each, side)
+    return value

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from placement._core.origin import Owner, origin_of
+from placement._redirect.rewrite.libraries import imports_torch
 
 __tracebackhide__ = True
 
@@ -15,31 +17,57 @@ __tracebackhide__ = True
 class _Rewriting:
     """What a redirected process remembers before it has torch, and the rewrite ever needs."""
 
-    is_on = False
-    marks_steps = False
-    packages: tuple[str, ...] = ()  # installed, but named with --package; in lower case
-    this_thread = threading.local()
+    def __init__(self) -> None:
+        self.is_on = self.marks_steps = False
+        self.named: dict[str, bool] = {}  # whether to rewrite a package, by its name in lower case
+        self.verdicts: dict[str, bool] = {}  # whether each file that was loaded was rewritten
+        self.this_thread = threading.local()
 
 
 rewriting = _Rewriting()
 
 
-def is_own(file: str) -> bool:
-    """Return True for a file of the user's, or of a package that they have named."""
+def is_redirected(file: str) -> bool:
+    """Return True if the code of this file, which has been loaded, sees CUDA."""
+    verdict = rewriting.verdicts.get(file)
+    return origin_of(file).owner is Owner.USER if verdict is None else verdict
+
+
+def is_to_be_rewritten(file: str, imported_as: str = "") -> bool:
+    """Return True if the file, which is being loaded, is to see CUDA."""
+    verdict = rewriting.is_on and not _is_loading_a_vendor() and is_chosen(file, imported_as)
+    rewriting.verdicts[file] = verdict
+    return verdict
+
+
+def is_chosen(file: str, imported_as: str = "") -> bool:
+    """Return True for a file of the user's, or of a package that imports torch, unless named."""
     owner, _, module = origin_of(file)
-    named = tuple(f"{name}." for name in rewriting.packages)
-    return owner is Owner.USER or (
-        owner is Owner.LIBRARY and f"{module.lower()}.".startswith(named)
-    )
+    if owner not in (Owner.USER, Owner.LIBRARY):
+        return False
+    name = (module or imported_as).lower()
+    while name and name not in rewriting.named:
+        name = name.rpartition(".")[0]
+    if name:
+        return rewriting.named[name]
+    if owner is Owner.USER or not module:  # the latter is a package's command
+        return owner is Owner.USER or imports_torch(file)
+    return imports_torch(_top_of_the_package(file, module.count(".")))
 
 
-def is_to_be_rewritten(file: str) -> bool:
-    """A vendor's package must see the truth even where it is not installed the usual way."""
+def _top_of_the_package(file: str, depth: int) -> str:
+    """Return its folder, or its one file. A namespace such as `google` holds several packages."""
+    paths = [os.path.abspath(file)]
+    for _ in range(depth):
+        paths.append(os.path.dirname(paths[-1]))
+    packages = (path for path in reversed(paths) if os.path.isfile(f"{path}/__init__.py"))
+    return next(packages, paths[-1])
+
+
+def _is_loading_a_vendor() -> bool:
+    """A vendor's package must see the truth even where we do not know its name."""
     spec = getattr(sys.modules.get("torch"), "__spec__", None)
-    is_loading_a_vendor = getattr(spec, "_initializing", False) or vars(rewriting.this_thread).get(
-        "finding"
-    )
-    return rewriting.is_on and not is_loading_a_vendor and is_own(file)
+    return getattr(spec, "_initializing", False) or getattr(rewriting.this_thread, "finding", False)
 
 
 @contextmanager

@@ -12,6 +12,9 @@ REPLACED = {
     "torch:is_autocast_enabled": "cuda.amp:is_autocast_enabled",
     "torch:get_autocast_dtype": "cuda.amp:get_autocast_dtype",
     "torch:get_autocast_gpu_dtype": "cuda.amp:get_autocast_dtype",
+    "torch:is_autocast_cpu_enabled": "cuda.amp:is_autocast_cpu_enabled",
+    "torch:get_autocast_cpu_dtype": "cuda.amp:get_autocast_cpu_dtype",
+    "torch.cpu.amp:autocast": "cuda.amp:cpu_autocast",
     "torch.nn.attention:sdpa_kernel": "cuda.attention:sdpa_kernel",
 }
 # Ours is given the function that was called, which torch or the program may have wrapped since.
@@ -20,6 +23,9 @@ WRAPPED = {
     "torch:autocast.__init__": "cuda.amp:init_autocast",
     "torch.amp:GradScaler.__init__": "cuda.amp:init_scaler",
     "torch:Generator": "cuda.generators:make_generator",
+    "torch:Event": "cuda.streams:make_any_event",
+    "torch:Stream": "cuda.streams:make_any_stream",
+    "torch:get_rng_state": "cuda.generators:get_hosts_rng_state",
     "torch:manual_seed": "cuda.generators:seed_everything",
     "torch.random:fork_rng": "cuda.generators:fork_rng",
     "torch:set_default_device": "devices:set_default_device",
@@ -29,6 +35,7 @@ WRAPPED = {
     "operator:methodcaller": "hooks.calls:method_caller",
     "torch:load": "cuda.checkpoints:load",
     "torch.jit:load": "cuda.checkpoints:load_script",
+    "safetensors:safe_open": "cuda.safetensors:safe_open",
     "torch.jit:script": "cuda.scripts:script",
     "torch:compile": "cuda.compilers:compile_for_the_vendor",
     "torch.nn:Module.compile": "cuda.compilers:compile_for_the_vendor",
@@ -37,7 +44,9 @@ WRAPPED = {
     "torch.utils.cpp_extension:CUDAExtension": "cuda.compilers:build",
     "torch.nn:DataParallel.__init__": "cuda.parallel:init_data_parallel",
     "torch.nn.parallel:data_parallel": "cuda.parallel:data_parallel",
-    "torch.nn.parallel:DistributedDataParallel.__init__": "cuda.parallel:init_distributed",
+    "torch.nn.parallel:DistributedDataParallel.__init__": "cuda.groups:init_distributed",
+    "torch.nn.parallel:parallel_apply": "cuda.parallel:apply_in_turn",
+    "torch.backends.cudnn:version": "cuda.versions:cudnn_version",
     "torch.backends.cuda:sdp_kernel": "cuda.attention:sdp_kernel",
     "torch.backends.cuda:enable_math_sdp": "cuda.attention:enable_math_sdp",
     "torch.multiprocessing:spawn": "cuda.groups:launch",
@@ -49,6 +58,7 @@ WRAPPED = {
     "torch.distributed.distributed_c10d:is_backend_available": "cuda.groups:is_backend_available",
     "torch.distributed.distributed_c10d:barrier": "cuda.groups:barrier",
 }
+OF_ANY_MODULE: dict[object, str] = {"safe_open": "safetensors"}  # its own `__module__` varies
 _USUAL_ALIASES = ("DDP",)  # one file gives it, and others import it from there
 
 

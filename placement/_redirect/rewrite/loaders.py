@@ -1,6 +1,6 @@
 """Hooks the loaders of Python's import system. This module imports no torch.
 
-Rewritten code is never cached: it would spoil a later run under plain Python.
+Rewritten code never goes to `__pycache__`: it would spoil a later run under plain Python.
 """
 
 from __future__ import annotations
@@ -13,8 +13,11 @@ from types import CodeType
 from typing import Any
 from zipimport import zipimporter
 
+from placement._core.origin import origin_of
 from placement._errors import warn_once
+from placement._redirect.report import notes
 from placement._redirect.rewrite import files, tools
+from placement._redirect.rewrite.cache import remembered
 from placement._redirect.rewrite.sources import compile_own
 
 __tracebackhide__ = True
@@ -41,7 +44,7 @@ def _replace_get_code(kind: Any, ours: Callable[[Any, str, _Usual], Any]) -> Non
 def _from_a_source_file(loader: SourceFileLoader, name: str, usual: _Usual) -> Any:
     if name in tools.TOOLS:  # with `-m`, it is about to run as `__main__`
         tools.hook_a_tool(name, sys.modules.get(name) or sys.modules["__main__"])
-    if not files.is_to_be_rewritten(str(loader.path)):
+    if not files.is_to_be_rewritten(str(loader.path), name):
         return usual()
     if type(loader).source_to_code is not SourceFileLoader.source_to_code:
         warn_once(
@@ -49,19 +52,28 @@ def _from_a_source_file(loader: SourceFileLoader, name: str, usual: _Usual) -> A
             f"{name} is not redirected, since {type(loader).__name__} compiles it in a way of "
             "its own. Turn that import hook off.",
         )
+        files.rewriting.verdicts[str(loader.path)] = False
         return usual()
-    return compile_own(loader.get_data(loader.path), loader.path, "exec")
+    return _rewritten(loader.get_data(loader.path), str(loader.path))
+
+
+def _rewritten(source: bytes, file: str) -> CodeType:
+    if module := origin_of(file).module:
+        notes.package(module.partition(".")[0])
+    name = f"{file}, with steps" if files.rewriting.marks_steps else file
+    code: CodeType = remembered(name, source, lambda: compile_own(source, file, "exec"))
+    return code
 
 
 def _from_a_compiled_file(loader: SourcelessFileLoader, name: str, usual: _Usual) -> Any:
-    if files.is_to_be_rewritten(str(loader.path)):
+    if files.is_to_be_rewritten(str(loader.path), name):
         _warn_of_no_source(str(loader.path))
     return usual()
 
 
 def _from_a_zip_file(loader: zipimporter, name: str, usual: _Usual) -> Any:
     file = loader.get_filename(name)
-    if not files.is_to_be_rewritten(file):
+    if not files.is_to_be_rewritten(file, name):
         return usual()
     file = file.removesuffix("c")
     try:
@@ -69,7 +81,7 @@ def _from_a_zip_file(loader: zipimporter, name: str, usual: _Usual) -> Any:
     except OSError:
         _warn_of_no_source(f"{file}c")
         return usual()
-    return compile_own(source, file, "exec")
+    return _rewritten(source, file)
 
 
 def _warn_of_no_source(file: str) -> None:

@@ -21,9 +21,10 @@ METHODS = frozenset(
 ATTRIBUTES = frozenset({"to", "cuda", "cpu", "is_cuda", "is_cpu", "device", "accelerator"})
 OF_A_DEVICE = frozenset({"type", "index"})
 _FUNCTIONS = functions.last_names()
-_OF_THE_CALLERS_FRAME = frozenset({"exec", "eval", "compile"})
+OF_THE_CALLERS_FRAME = frozenset({"exec", "eval", "compile"})
 # These compile a function for something other than torch, and would not know our names.
 _OTHER_COMPILERS = frozenset({"jit", "njit", "vectorize", "guvectorize", "cfunc", "stencil"})
+_TENSOR_TYPE = re.compile(r"(Half|BFloat16|Float|Double|Bool|Byte|Char|Short|Int|Long)Tensor")
 _DTYPE = re.compile(r"(u?int|b?float|complex)\w*|half|double|long|short|bool")
 
 
@@ -31,6 +32,11 @@ def last_name(node: ast.AST) -> str:
     """Of `f`, `torch.f` and `torch.f(...)`, it is `f`."""
     node = node.func if isinstance(node, ast.Call) else node
     return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def is_pytests(node: ast.AST) -> bool:
+    """Return True for a variable into which pytest has taken an `assert` apart."""
+    return last_name(node).startswith("@py")
 
 
 def is_compiled_by_another(node: ast.AST) -> bool:
@@ -80,13 +86,17 @@ def _only_casts(call: ast.Call) -> bool:
     )
 
 
+def _names_a_tensor_type(node: ast.AST) -> bool:
+    return bool(_TENSOR_TYPE.fullmatch(last_name(node)))
+
+
 class Calls:
     """Those of one file, which may have names of its own for torch's functions."""
 
-    def __init__(self, tree: ast.AST) -> None:
+    def __init__(self, nodes: list[ast.AST]) -> None:
         self._functions = set(_FUNCTIONS)
         self._constructors: set[ast.AST] = set()
-        for node in ast.walk(tree):
+        for node in nodes:
             if isinstance(node, ast.alias) and node.name in _FUNCTIONS:
                 self._functions.add(node.asname or node.name)
             elif isinstance(node, ast.Assign) and self.names_a_function(node.value):
@@ -98,7 +108,8 @@ class Calls:
     def names_a_function(self, node: ast.AST) -> bool:
         if isinstance(node, ast.IfExp):
             return self.names_a_function(node.body) or self.names_a_function(node.orelse)
-        return not isinstance(node, ast.Call) and last_name(node) in self._functions
+        is_one = last_name(node) in self._functions or _names_a_tensor_type(node)
+        return is_one and not isinstance(node, ast.Call)
 
     def is_marked(self, call: ast.Call) -> bool:
         name = last_name(call.func)
@@ -107,11 +118,13 @@ class Calls:
                 owner, attribute = call.args[:2]
                 is_ours = getattr(attribute, "value", None) in ATTRIBUTES | METHODS
                 return is_ours or last_name(owner) == "torch" or may_be_a_device(attribute)
-            return name in _OF_THE_CALLERS_FRAME
+            is_a_type_test = name == "isinstance" and len(call.args) == 2
+            kinds = ast.walk(call.args[1]) if is_a_type_test else ()
+            return any(_names_a_tensor_type(each) or is_pytests(each) for each in kinds)
         return (
             name in self._functions
-            or name.endswith("DataParallel")
-            or name.startswith("@py")  # pytest has taken an `assert` apart
+            or name.endswith(("DataParallel", "Tensor"))
+            or is_pytests(call.func)
             or call in self._constructors
             or any(keyword.arg is None or keyword.arg in KEYWORDS for keyword in call.keywords)
             or any(map(may_be_a_device, call.args))

@@ -8,6 +8,7 @@ import copy
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
@@ -18,6 +19,7 @@ from placement._redirect.rewrite.tree import rewrite
 __tracebackhide__ = True
 
 pythons_compile = compile  # `tools` may put another among the builtins
+_DEEPER = 4
 
 
 def compile_own(
@@ -29,14 +31,28 @@ def compile_own(
     optimize: int = -1,
     **options: Any,
 ) -> Any:
-    tree: Any
-    if isinstance(source, ast.AST):
-        tree = copy.deepcopy(source)
-    else:
-        tree = pythons_compile(source, filename, mode, flags | ast.PyCF_ONLY_AST, True, **options)
-    if not flags & ast.PyCF_ONLY_AST:
+    if flags & ast.PyCF_ONLY_AST:
+        return pythons_compile(source, filename, mode, flags, True, optimize, **options)
+
+    def rewritten() -> Any:
+        tree: Any
+        if isinstance(source, ast.AST):
+            tree = copy.deepcopy(source)
+        else:
+            only_parse = flags | ast.PyCF_ONLY_AST
+            tree = pythons_compile(source, filename, mode, only_parse, True, **options)
         rewrite(tree)
-    return pythons_compile(tree, filename, mode, flags, True, optimize)
+        return pythons_compile(tree, filename, mode, flags, True, optimize)
+
+    with suppress(RecursionError):
+        return rewritten()
+    # Python compiles text that is several times as deep as its limit, but no such tree.
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit * _DEEPER)
+    try:
+        return rewritten()
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 def compile_if_own(source: Any, filename: Any, *arguments: Any, **options: Any) -> Any:

@@ -18,9 +18,12 @@ from placement._redirect.rewrite.sources import compile_if_own
 
 __tracebackhide__ = True
 
+# These take an expression as text: a debugger's prompt, and the braces of IPython's `!` lines.
+_EVALUATING = ("pdb", "_pydevd_bundle.pydevd_vars", "IPython.utils.text")
 # Each compiles the program's code by itself. A function among its globals hides the builtin.
 TOOLS = (
     *("runpy", "cProfile", "profile", "bdb", "trace", "timeit", "doctest", "coverage.execfile"),
+    *_EVALUATING,
     "codeop",  # IPython's cells, and the standard library's consoles
     *("_pytest.skipping", "IPython.core.interactiveshell", "IPython.utils.py3compat"),
 )
@@ -62,10 +65,19 @@ def hook_a_tool(name: str, tool: ModuleType) -> None:
     vars(tool)["compile"] = compile_if_own
     if name in _PROFILERS:
         vars(tool)["exec"] = _exec_rewritten
+    if name in _EVALUATING:
+        vars(tool)["eval"] = _eval_rewritten
 
 
 def _exec_rewritten(code: Any, *scopes: Any) -> None:
     exec(compile_if_own(code, "<string>", "exec") if isinstance(code, str) else code, *scopes)
+
+
+def _eval_rewritten(code: Any, *scopes: Any) -> Any:
+    caller = sys._getframe(1)
+    if isinstance(code, str):
+        code = compile_if_own(code.lstrip(" \t"), "<string>", "eval")
+    return eval(code, *(scopes or (caller.f_globals, caller.f_locals)))
 
 
 def _hook_pytest(rewriter: ModuleType) -> None:
@@ -76,10 +88,10 @@ def _hook_pytest(rewriter: ModuleType) -> None:
         return
 
     def read_unless_own(source: Any, *arguments: Any) -> Any:
-        return None if files.is_own(str(source)) else read(source, *arguments)
+        return None if files.is_chosen(str(source)) else read(source, *arguments)
 
     def write_unless_own(state: Any, code: CodeType, *arguments: Any) -> Any:
-        return not files.is_own(code.co_filename) and write(state, code, *arguments)
+        return not files.is_chosen(code.co_filename) and write(state, code, *arguments)
 
     hook_a_tool(rewriter.__name__, rewriter)
     vars(rewriter).update(zip(_PYTESTS_CACHE, (read_unless_own, write_unless_own), strict=True))

@@ -5,20 +5,27 @@ warnings, `super()` and `locals()` are as they were. The hooks only change what 
 
     x.is_cuda          seen(x, "is_cuda").is_cuda
     d.type, str(d)     named(d).type, str(spelled(d))
-    f(a, device=d)     call(f, a, device=d)()
-    x.to(d)            method(x, "to", d)()
+    f(a, device=d)     callee(f)(a, device=d)
+    x.to(d)            receiver(x, "to").to(d)
+    exec(text)         prepared(exec, text)()
+
+So a call of the program's own function has no frame of ours in between, in Python or in C.
 """
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
-from placement._redirect.rewrite import files, marks, reads
+from placement._redirect.rewrite import comparisons, files, marks, reads
 from placement._redirect.rewrite.names import builtin_name
 
 _NEVER_RUN_AS_WRITTEN = ("annotation", "returns", "pattern", "type_params")
+_EVER_MARKED = (ast.Attribute, ast.Call, ast.Compare, ast.JoinedStr, ast.Name)
+_EVER_MARKED += (ast.Import, ast.ImportFrom, ast.withitem)  # type: ignore[assignment]
+_STOOD_IN_FOR = ("torch.cuda.", "torch.accelerator.")
 _TAKING_A_VALUE = (ast.Call, ast.keyword, ast.Assign, ast.IfExp, ast.Return, ast.Dict)
 
 
@@ -37,13 +44,15 @@ class _Place(NamedTuple):
 
 def rewrite(tree: ast.AST) -> bool:
     """In place. Returns whether anything was marked."""
-    calls, has_changed = marks.Calls(tree), False
+    places, has_changed = list(_places(tree)), False
+    nodes = [place.node for place in places]
+    calls, types = marks.Calls(nodes), comparisons.DeviceTypes(nodes)
     # All is decided on the syntax as it was written, and then changed from the leaves up.
-    changes = [(place, _change_for(place, calls)) for place in _places(tree)]
+    marked = (place for place in places if isinstance(place.node, _EVER_MARKED))
+    changes = [(place, _change_for(place, calls, types)) for place in marked]
     for place, change in reversed(changes):
         if change:
-            nodes = change(place.node)
-            place.replace(*(_located(node, place.node) for node in nodes))
+            place.replace(*(_located(node, place.node) for node in change(place.node)))
             has_changed = True
     if files.rewriting.marks_steps:
         _mark_steps(tree)
@@ -70,8 +79,12 @@ def _places(tree: ast.AST) -> Iterator[_Place]:
                     yield _Place(node, parent, field, position)
 
 
-def _change_for(place: _Place, calls: marks.Calls) -> Any:
+def _change_for(place: _Place, calls: marks.Calls, types: comparisons.DeviceTypes) -> Any:
     node, name = place.node, marks.last_name(place.node)
+    if test := types.test_in(node):
+        return partial(_compare, test)
+    if isinstance(node, ast.Compare):
+        return _comparable if comparisons.may_be_of_two_devices(node) else None
     if isinstance(node, (ast.Import, ast.ImportFrom)):
         return _rebind_imports if any(_cuda_imports(node)) else None
     if isinstance(node, ast.withitem):
@@ -90,6 +103,8 @@ def _change_for(place: _Place, calls: marks.Calls) -> Any:
     if name in marks.OF_A_DEVICE:
         others = place.parent.comparators if isinstance(place.parent, ast.Compare) else ()
         return None if others and all(map(marks.is_a_plain_literal, others)) else _named
+    if name == "cuda" and marks.last_name(node.value) == "backends":
+        return None
     if name in ("to", "cpu"):  # a method that is not called here is handed on, or kept
         return _seen if isinstance(place.parent, _TAKING_A_VALUE) else None
     return _seen if name in marks.ATTRIBUTES else None
@@ -108,9 +123,11 @@ def _change_for_a_call(call: ast.Call, calls: marks.Calls) -> Any:
         and not isinstance(call.args[0], ast.Starred)
     ):
         return _spelled
+    if name in marks.OF_THE_CALLERS_FRAME and not is_a_method:
+        return _prepared
     if calls.is_marked(call):
         return _method if is_a_method and name.startswith("new") else _call
-    return _of_the_default_type if name == "Tensor" else None
+    return None
 
 
 def _hook(name: str, *arguments: Any, keywords: Any = ()) -> ast.Call:
@@ -123,12 +140,34 @@ def _builtin(name: str) -> ast.Name:
 
 
 def _call(node: ast.Call) -> list[ast.AST]:
-    return [ast.Call(_hook("call", node.func, *node.args, keywords=node.keywords), [], [])]
+    method = node.func
+    node.func = _hook("callee", method)
+    if isinstance(method, ast.Attribute) and method.lineno != method.end_lineno:
+        # Python reports such a call from the method's name on, but now it sees no method.
+        node.lineno = method.end_lineno or node.lineno
+        node.col_offset = max((method.end_col_offset or 0) - len(method.attr), 0)
+    return [node]
+
+
+def _prepared(node: ast.Call) -> list[ast.AST]:
+    return [ast.Call(_hook("prepared", node.func, *node.args, keywords=node.keywords), [], [])]
 
 
 def _method(node: Any) -> list[ast.AST]:
-    owner, name = node.func.value, node.func.attr
-    return [ast.Call(_hook("method", owner, name, *node.args, keywords=node.keywords), [], [])]
+    node.func.value = _hook("receiver", node.func.value, node.func.attr)
+    return [node]
+
+
+def _compare(test: comparisons.Test, node: Any) -> list[ast.AST]:
+    is_a_call = isinstance(node, ast.Call)
+    operands = (node.func.value, *node.args) if is_a_call else (node.left, *node.comparators)
+    return [_hook("compare", *operands, *test)]
+
+
+def _comparable(node: ast.Compare) -> list[ast.AST]:
+    node.left = _if_a_device("comparable", node.left)
+    node.comparators = [_if_a_device("comparable", each) for each in node.comparators]
+    return [node]
 
 
 def _decorator(node: ast.expr) -> list[ast.AST]:
@@ -168,20 +207,14 @@ def _entered(node: ast.withitem) -> list[ast.AST]:
     return [node]
 
 
-def _of_the_default_type(node: ast.Call) -> list[ast.AST]:
-    """`torch.Tensor(2, 3)` follows the default tensor type, but not the default device."""
-    node.func = ast.IfExp(_builtin("has_cuda_type"), _hook("tensor_class", node.func), node.func)
-    return [node]
-
-
 def _cuda_imports(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, str]]:
-    """The variables that it binds to a part of `torch.cuda`, with those parts' names."""
+    """The variables that it binds to a part of `torch.cuda` or its kin, with those parts' names."""
     for alias in node.names:
         if isinstance(node, ast.Import):
             variable, path = alias.asname, alias.name
         else:
             variable, path = alias.asname or alias.name, f"{node.module}.{alias.name}"
-        if variable and f"{path}.".startswith("torch.cuda.") and not getattr(node, "level", 0):
+        if variable and f"{path}.".startswith(_STOOD_IN_FOR) and not getattr(node, "level", 0):
             yield variable, path
 
 
@@ -201,9 +234,6 @@ def _located(new: Any, old: Any) -> Any:
     """Gives the new nodes the place that Python reports for the old one."""
     place = {name: getattr(old, name, None) for name in ast.expr._attributes}
     method = getattr(old, "func", None)
-    if isinstance(method, ast.Attribute) and method.lineno != method.end_lineno:
-        column = (method.end_col_offset or 0) - len(method.attr)
-        place |= {"lineno": method.end_lineno, "col_offset": max(column, 0)}
     nodes = [new]
     for node in nodes:
         is_new = not hasattr(node, "lineno")

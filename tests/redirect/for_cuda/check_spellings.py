@@ -12,7 +12,7 @@ from torch import cuda as imported_cuda
 from torch import device as make_device
 from torch import nn
 from torch.cuda import is_available as has_gpu
-from truth import card, needs_two_cards, needs_two_sides, not_on, place_of
+from truth import card, needs_two_cards, not_on, place_of
 
 X = torch.ones(2)
 NAME, INDEX = "".join(["cu", "da:0"]), 0
@@ -187,7 +187,6 @@ def test_a_card_that_is_not_there_is_an_error_only_when_it_is_used():
         X.to(missing)
 
 
-@needs_two_sides
 def test_a_tensor_that_names_no_device_is_on_the_host():
     assert not torch.ones(2).is_cuda
 

@@ -87,11 +87,29 @@ def test_data_parallel_moves_its_model_and_inputs(wrap):
     assert list(model.state_dict()) == ["module.weight", "module.bias"]
 
 
-@not_on_cuda
+class Shares(nn.BatchNorm1d):
+    def forward(self, x, *, scale):
+        self.was_called = True
+        normalized = super().forward(x) * scale * torch.ones(1, device="cuda")
+        return {"rows": normalized, "loss": normalized.square().sum(), "none": None}
+
+
 @needs_two_cards
-def test_data_parallel_says_that_it_uses_one_card():
-    with pytest.warns(UserWarning, match="whole batch on the first"):
-        nn.DataParallel(nn.Linear(2, 1))
+@pytest.mark.filterwarnings("ignore:Was asked to gather")
+@pytest.mark.parametrize("rows", [7, 4])
+def test_data_parallel_gives_each_card_its_share(rows):
+    model, alone, x = Shares(2).cuda(), Shares(2).cuda(), torch.rand(rows, 2)
+    result = nn.DataParallel(model)(x, scale=2)
+    result["loss"].sum().backward()
+    first = alone(x.cuda().chunk(2)[0], scale=2)
+    mean_of_the_first = alone.running_mean.clone()
+    second = alone(x.cuda().chunk(2)[1], scale=2)
+    (first["loss"] + second["loss"]).backward()
+    torch.testing.assert_close(result["loss"], torch.stack([first["loss"], second["loss"]]))
+    torch.testing.assert_close(result["rows"], torch.cat([first["rows"], second["rows"]]))
+    torch.testing.assert_close(model.weight.grad, alone.weight.grad)
+    torch.testing.assert_close(model.running_mean, mean_of_the_first)
+    assert not hasattr(model, "was_called")
 
 
 def test_streams_and_events():
@@ -131,10 +149,7 @@ def test_marks_for_a_profiler_do_no_harm():
     [
         (lambda: torch.cuda.CUDAGraph(), "CUDA graph"),
         (lambda: torch.cuda.make_graphed_callables(abs, ()), "CUDA graph"),
-        (lambda: torch.cuda.get_device_capability(), "compute capability"),
-        (lambda: torch.cuda.get_device_properties(0).major, "compute capability"),
-        (lambda: torch.cuda.nccl.version(), "torch.cuda.nccl.version"),
-        (lambda: torch.cuda.temperature(), "torch.cuda.temperature"),
+        (lambda: torch.cuda.current_blas_handle(), "torch.cuda.current_blas_handle"),
     ],
 )
 def test_what_only_cuda_has_is_refused_by_name(work, words):

@@ -8,7 +8,6 @@ import torch
 
 KIND = os.environ["REAL_DEVICE_TYPE"]
 IS_APART = KIND != "cpu"
-needs_two_sides = pytest.mark.skipif(not IS_APART, reason="the CPU is the device")
 needs_two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is one card")
 not_on_cuda = pytest.mark.skipif(KIND == "cuda", reason="CUDA itself differs")
 

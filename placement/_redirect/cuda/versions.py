@@ -1,0 +1,45 @@
+"""Versions of NVIDIA's software, which programs log and compare.
+
+Only the program's own files get them. A library would go on to load NVIDIA's binaries.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from placement._core.origin import Owner, origin_of
+from placement._redirect.report import notes
+
+__tracebackhide__ = True
+
+_CUDA, _CUDNN, _NCCL = "12.8", 91002, (2, 27, 3)  # those of torch 2.8's usual build
+
+
+def is_asked_by_the_program() -> bool:
+    """Return True if the nearest frame that is not ours is the user's, and not a library's."""
+    if is_dynamo_compiling():
+        return False
+    frame = sys._getframe()
+    while frame.f_back and origin_of(frame.f_code.co_filename).owner is Owner.PLACEMENT:
+        frame = frame.f_back
+    return origin_of(frame.f_code.co_filename).owner is Owner.USER
+
+
+def cuda_version(real: str | None) -> str | None:
+    return real or (_made_up("CUDA", _CUDA) if is_asked_by_the_program() else None)
+
+
+def cudnn_version(function: Any) -> Any:
+    return _made_up("cuDNN", _CUDNN) if is_asked_by_the_program() else function()
+
+
+def nccl_version() -> Any:
+    return _made_up("NCCL", _NCCL)
+
+
+def _made_up(name: str, version: Any) -> Any:
+    notes.change(f"the version of {name} is made up: {version}")
+    return version

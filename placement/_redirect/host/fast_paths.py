@@ -1,0 +1,38 @@
+"""Keeps torch's own fast paths, which a function mode would close or slow down."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from placement._redirect.host import mode
+from placement._redirect.host.patches import surround
+from placement._redirect.host.sides import CARD, side_of
+
+__tracebackhide__ = True
+
+
+def start() -> None:
+    surround(torch.overrides, "has_torch_function", _has_torch_function)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.optim."):
+            step = f"_single_tensor_{name.rpartition('.')[2]}"
+            if step in vars(module):
+                surround(module, step, _step)
+
+
+def _has_torch_function(ask: Any, tensors: Any) -> Any:
+    """torch's transformer layers ask it. Their fast path gives zeros for padding, so it matters."""
+    if is_dynamo_compiling() or torch.is_autocast_enabled("cpu"):  # CUDA's closes that path
+        return ask(tensors)
+    return mode.without(ask, tensors)
+
+
+def _step(step: Any, parameters: Any, *arguments: Any, **options: Any) -> Any:
+    """An optimizer's step is many small calls, which only write to what is there."""
+    if is_dynamo_compiling() or not all(side_of(each) is CARD for each in parameters[:1]):
+        return step(parameters, *arguments, **options)
+    return mode.without(step, parameters, *arguments, **options)

@@ -1,0 +1,109 @@
+"""Runs products in half precision through float32, where the CPU has no fast kernel for them.
+
+A GPU's kernels also add up in float32, and round once. Ours lie below autograd, so they serve the
+backward pass and compiled code too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+
+from placement._redirect.report import notes
+
+__tracebackhide__ = True
+
+_OPERATORS = """mm addmm bmm baddbmm addbmm _convolution convolution_backward
+    _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_flash_attention_for_cpu_backward"""
+# The functions that lead to them. Our kernels cost time, so they wait for a first half.
+PRODUCTS = """linear bilinear matmul __matmul__ __rmatmul__ mm addmm bmm baddbmm addbmm einsum
+    tensordot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d lstm gru
+    rnn_tanh rnn_relu scaled_dot_product_attention multi_head_attention_forward"""
+_FEW_ROWS = 8  # for these, converting the weights takes longer than the product
+
+
+def overloads(names: str) -> Iterator[Any]:
+    """Yield each overload of the operators of these names that this torch has."""
+    for name in names.split():
+        if packet := getattr(torch.ops.aten, name, None):
+            yield from (getattr(packet, overload) for overload in packet.overloads())
+
+
+@cache
+def slow_dtypes() -> frozenset[torch.dtype]:
+    questions = {
+        torch.float16: "_is_mkldnn_fp16_supported",
+        torch.bfloat16: "_is_mkldnn_bf16_supported",
+    }
+    has_onednn = torch.backends.mkldnn.is_available()
+    fast = {d for d, name in questions.items() if has_onednn and getattr(torch.ops.mkldnn, name)()}
+    # oneDNN takes bfloat16 on any CPU with AVX-512, but emulates it on the first of those.
+    if torch.backends.cpu.get_cpu_capability() == "AVX512" and not _has_bfloat16_instructions():
+        fast.discard(torch.bfloat16)
+    return frozenset(questions.keys() - fast)
+
+
+def _has_bfloat16_instructions() -> bool:
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)())
+
+
+def widen_if_slow(dtype: torch.dtype) -> bool:
+    """Return True if products in this dtype go through float32 from now on."""
+    if is_slow := dtype in slow_dtypes():
+        notes.change(f"products in {dtype} go through float32")
+        _kernels()
+    return is_slow
+
+
+@cache
+def _kernels() -> torch.library.Library:
+    """Return the library of our kernels, which last as long as it does."""
+    library = torch.library.Library("aten", "IMPL")
+    for operator in overloads(_OPERATORS):
+        overload = operator.name().partition(".")[2]
+        if overload == "" or (overload == "out" and "mm" in operator.name()):
+            # Every call passes this key, and these operators have nothing of their own there.
+            library.impl(operator, partial(_widened, operator), "BackendSelect", with_keyset=True)
+    return library
+
+
+def _widened(operator: Any, keys: Any, /, *arguments: Any, **options: Any) -> Any:
+    keys = keys.remove(DispatchKey.BackendSelect)
+    with torch._C.DisableTorchFunction():
+        dtype = arguments[0].dtype
+        if dtype not in slow_dtypes() or not _is_worth_it(operator, keys, arguments, options):
+            return operator.redispatch(keys, *arguments, **options)
+        wide = {name: _wide(value, dtype) for name, value in options.items()}
+        result = operator.redispatch(keys, *[_wide(each, dtype) for each in arguments], **wide)
+        if "out" in options:
+            return options["out"].resize_(result.shape).copy_(result)
+        if isinstance(result, Tensor):
+            return result.to(dtype)
+        if operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+            return result[0].to(dtype), result[1]  # the sums of exponentials are always float32
+        return tuple(each if each is None else each.to(dtype) for each in result)
+
+
+def _is_worth_it(operator: Any, keys: Any, arguments: Any, options: Any) -> bool:
+    """False too for a mix of dtypes, which must stay an error."""
+    if keys.highestPriorityTypeId() != DispatchKey.CPU:
+        return False
+    tensors = [each for each in (*arguments, options.get("out")) if isinstance(each, Tensor)]
+    if "attention" not in operator.name() and any(t.dtype != tensors[0].dtype for t in tensors):
+        return False
+    if operator.name().partition(".")[0] in ("aten::mm", "aten::addmm"):
+        rows, weights = arguments[1:3] if "add" in operator.name() else arguments
+        return not (
+            rows.dim() == 2 == weights.dim() and len(rows) < _FEW_ROWS and weights.stride(0) == 1
+        )
+    return True
+
+
+def _wide(value: Any, dtype: torch.dtype) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype is dtype else value

@@ -1,0 +1,262 @@
+"""Each tensor is on one side, whatever made it, and each side has its own generator."""
+
+import copy
+import io
+import pickle
+import threading
+
+import numpy
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from truth import not_on
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+
+def host():
+    return torch.ones(2, 2)
+
+
+def card():
+    return torch.ones(2, 2, device="cuda")
+
+
+def gradient_of(make):
+    leaf = make().requires_grad_()
+    (leaf.cuda() * leaf.cuda()).cpu().sum().backward()
+    return leaf.grad
+
+
+def saved_and_loaded(tensor, **options):
+    torch.save({"other": host(), "it": tensor, "last": card()}, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False, **options)["it"]
+
+
+def in_a_thread(work):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(work()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+def in_a_hook(make):
+    made, leaf = [], card().requires_grad_()
+    leaf.register_hook(lambda _: made.append(make() * 2))
+    leaf.sum().backward()
+    return made[0]
+
+
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+def stepped(make):
+    weight = nn.Parameter(make())
+    optimizer, weight.grad = torch.optim.Adam([weight]), make()
+    optimizer.step()
+    return optimizer.state[weight]["exp_avg"]
+
+
+KEEPING_THE_SIDE = [
+    lambda make: make() * 2,
+    lambda make: 2 - make().t()[0],
+    lambda make: make() * torch.tensor(2.0),
+    lambda make: torch.cat([make(), make()]),
+    lambda make: torch.stack(tensors=(make(), make())),
+    lambda make: make().max(0).indices,
+    lambda make: next(iter(make())),
+    lambda make: torch.zeros_like(make()),
+    lambda make: make().new_tensor([1]),
+    lambda make: make().new(2),
+    lambda make: torch.tensor(make()),
+    lambda make: torch.as_tensor(make()),
+    lambda make: host().to(make()),
+    lambda make: card().type_as(make()),
+    lambda make: make().half().float(),
+    lambda make: make().copy_(host()).copy_(card()),
+    lambda make: functional.softmax(make(), 0),
+    lambda make: torch.ops.aten.add.Tensor(make(), 1),
+    lambda make: torch.distributions.Normal(make(), 1).sample(),
+    lambda make: torch.vmap(doubled)(make()),
+    lambda make: torch.func.grad(torch.sum)(make()),
+    lambda make: torch.autograd.grad((x := make().requires_grad_()).cuda().sum(), x)[0],
+    lambda make: torch.jit.script(doubled)(make()),
+    lambda make: nn.Parameter(make()).data,
+    lambda make: copy.deepcopy(make()),
+    lambda make: pickle.loads(pickle.dumps(make())),
+    lambda make: make().share_memory_(),
+    lambda make: nn.utils.rnn.pack_padded_sequence(make(), [2, 1]).data,
+    lambda make: in_a_thread(lambda: make() * 2),
+    lambda make: saved_and_loaded(make()),
+    gradient_of,
+    in_a_hook,
+    stepped,
+]
+
+
+@not_on("xla", "it has no storages")
+@pytest.mark.parametrize("work", KEEPING_THE_SIDE)
+@pytest.mark.parametrize("make", [host, card])
+def test_a_result_is_on_the_side_of_its_inputs(work, make):
+    result = work(make)
+    assert result.is_cuda == (make is card)
+    assert (result.device == card().device) == (make is card)
+    assert (result.cuda() is result) == (make is card)
+    assert (result.cpu() is result) == (make is host)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.FloatTensor([1]),
+        lambda: torch.Tensor(2),
+        lambda: torch.from_numpy(numpy.ones(2)) * 2,
+        lambda: torch.ones(2, device="cpu:0"),
+        lambda: card().to(torch.device("cpu", 0)),
+        lambda: torch.zeros_like(card(), device="cpu"),
+        lambda: torch.tensor([card().sum()]),
+        lambda: torch.arange(card().sum()),
+        lambda: torch.eye(2).to_sparse(),
+        lambda: torch.cuda.get_rng_state(),
+        lambda: torch.get_rng_state(),
+        lambda: nn.Linear(1, 1).weight,
+        lambda: nn.utils.rnn.pack_padded_sequence(card(), [2, 1]).batch_sizes,
+        lambda: saved_and_loaded(card(), map_location="cpu"),
+        lambda: next(iter(torch.utils.data.DataLoader([host()]))),
+    ],
+)
+def test_what_is_on_the_host(make):
+    assert not make().is_cuda
+
+
+def test_the_devices_are_compared_as_cudas():
+    assert card().device != host().device == torch.device("cpu")
+    assert card().device == torch.device("cuda:0") != torch.device("cuda")
+    assert card().device != torch.device("cuda")
+    assert len({card().device, host().device, card().device}) == 2
+    assert not isinstance(card(), (int, torch.FloatTensor))
+    assert host().to(f"{torch.device('cuda')}:0").is_cuda
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_code_knows_the_side_of_each_input_and_result(backend):
+    def step(x):
+        x.cuda().add_(1)
+        return x * (2 if x.is_cuda else 3), x.cpu() + 1, torch.ones(1), x.cuda() + 1
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend=backend, fullgraph=True)
+    for make in (host, card, host):
+        ours, theirs = make(), make()
+        got, expected = [*compiled(ours), ours], [*step(theirs), theirs]
+        assert [(t.is_cuda, t.tolist()) for t in got] == [(t.is_cuda, t.tolist()) for t in expected]
+
+
+DRAWS = [
+    lambda device: torch.rand(4, device=device),
+    lambda device: torch.randn_like(torch.ones(4, device=device)),
+    lambda device: torch.empty(4, device=device).uniform_(),
+    lambda device: functional.dropout(torch.ones(64, device=device)),
+    lambda device: nn.Linear(2, 2, device=device).weight,
+    lambda device: torch.distributions.Beta(*torch.ones(2, 4, device=device)).sample(),
+]
+
+
+@not_on("xla", "its generator moves on with each step")
+@pytest.mark.parametrize("draw", DRAWS)
+@pytest.mark.parametrize(("one", "other"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_draw_leaves_the_other_sides_generator_alone(draw, one, other):
+    torch.manual_seed(1)
+    alone = draw(one).tolist()
+    torch.manual_seed(1)
+    draw(other)
+    assert draw(one).tolist() == alone
+
+
+@not_on("sim", "a seed gives it the CPU's numbers")
+def test_noise_on_the_card_is_not_the_hosts_data():
+    torch.manual_seed(1)
+    data = torch.randn(4).cuda()
+    assert torch.randn_like(data).tolist() != data.tolist()
+
+
+def test_restoring_one_side_leaves_the_other():
+    of_the_host, of_the_card = torch.get_rng_state(), torch.cuda.get_rng_state()
+    first = [torch.rand(2, device=each).tolist() for each in ("cpu", "cuda")]
+    torch.set_rng_state(of_the_host)
+    assert torch.rand(2, device="cuda").tolist() != first[1]
+    assert torch.rand(2).tolist() == first[0]
+    torch.cuda.set_rng_state(of_the_card)
+    assert torch.rand(2).tolist() != first[0]
+    assert torch.rand(2, device="cuda").tolist() == first[1]
+
+
+def test_a_split_of_a_data_set_follows_the_hosts_seed():
+    def split(seed_of_the_card):
+        torch.manual_seed(1)
+        torch.cuda.manual_seed(seed_of_the_card)
+        return torch.utils.data.random_split(range(20), [10, 10])[0].indices
+
+    assert split(1) == split(2) == torch.randperm(20, generator=torch.manual_seed(1))[:10].tolist()
+
+
+@not_on("xla", "it has no generator objects")
+def test_a_generator_of_the_cards_is_seeded_as_its_default_one():
+    generator = torch.Generator("cuda").manual_seed(5)
+    torch.cuda.manual_seed(5)
+    assert (generator.device.type, generator.initial_seed()) == ("cuda", 5)
+    assert torch.cuda.initial_seed() == torch.cuda.default_generators[0].initial_seed() == 5
+    drawn = torch.rand(2, device="cuda", generator=generator)
+    assert drawn.tolist() == torch.rand(2, device="cuda").tolist()
+
+
+@not_on("xla", "its generator moves on with each step")
+@pytest.mark.parametrize("devices", [["cpu"], ["cuda"], ["cpu", "cuda"]])
+def test_compiled_code_draws_from_each_sides_generator(devices):
+    def draw():
+        return [torch.rand(2, device=each) for each in devices]
+
+    def seeded(work):
+        torch.manual_seed(1)
+        return [each.tolist() for each in (*work(), torch.rand(2), torch.rand(2, device="cuda"))]
+
+    torch.compiler.reset()
+    assert seeded(torch.compile(draw, backend="eager", fullgraph=True)) == seeded(draw)
+
+
+@not_on("xla", "torch's checkpoint does not know it")
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_a_checkpoint_draws_and_casts_again_as_it_did(is_reentrant, kind):
+    def block(x):
+        scale = (torch.rand(8, 8) @ torch.rand(8, 8)).to(x.device)
+        return functional.dropout(x @ x).softmax(0) * scale
+
+    def gradient(run):
+        torch.manual_seed(1)
+        x = torch.rand(8, 8, device=kind, requires_grad=True)
+        with torch.autocast(kind, torch.bfloat16):
+            result = run(x)
+        result.square().sum().backward()
+        return x.grad.tolist()
+
+    assert gradient(lambda x: checkpoint(block, x, use_reentrant=is_reentrant)) == gradient(block)
+
+
+@not_on("sim", "torch has this path only for the devices that it knows")
+@not_on("xla", "torch has this path only for the devices that it knows")
+def test_a_transformer_keeps_its_fast_path_which_gives_zeros_for_padding():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, batch_first=True), 1).eval()
+    with torch.no_grad():
+        result = encoder(torch.rand(1, 2, 4), src_key_padding_mask=torch.tensor([[False, True]]))
+    assert result[0, 1].tolist() == [0] * 4
+
+
+def test_a_model_is_exported():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)).cuda(), card()
+    assert torch.export.export(model, (x,)).module()(x).tolist() == model(x).tolist()
