@@ -58,6 +58,10 @@ class Hardware:
     def device_of(self, tensor: torch.Tensor) -> torch.device:
         return tensor.device
 
+    def call(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        """Make a call of torch's that names a device, which is the real one by now."""
+        return function(*arguments, **options)
+
     def constructor_for(self, kind: Any) -> Callable[..., Any]:
         """Return what to call for a constructor such as `torch.FloatTensor`."""
         return kind  # type: ignore[no-any-return]

@@ -53,10 +53,16 @@ def to(owner: Any, move: Callable[..., Any], /, *arguments: Any, **options: Any)
     elif len(arguments) == 3 and arguments[2] is True and not has_streams():
         arguments = arguments[:2]
     if isinstance(owner, Tensor):
-        return _move_tensor(owner, partial(move, *arguments, **options), device, dtype)
+        return _move_tensor(owner, _call(owner, "to", move, arguments, options), device, dtype)
     if isinstance(owner, Module) and not is_dynamo_compiling():
         return _move_module(owner, partial(move, *arguments, **options), device)
     return move(*arguments, **options)
+
+
+def _call(tensor: Tensor, name: str, move: Any, arguments: Any, options: Any) -> Callable[[], Any]:
+    if is_dynamo_compiling():
+        return partial(target.hardware.call, getattr(Tensor, name), (tensor, *arguments), options)
+    return partial(move, *arguments, **options)
 
 
 def _move_tensor(tensor: Tensor, move: Callable[[], Tensor], device: Any, dtype: Any) -> Tensor:
@@ -125,7 +131,7 @@ def cpu(owner: Any, move: Callable[..., Any], /, *arguments: Any, **options: Any
     if not target.is_used or (isinstance(owner, Module) and is_dynamo_compiling()):
         return move(*arguments, **options)
     if isinstance(owner, Tensor):
-        return _move_tensor(owner, partial(move, *arguments, **options), HOST, None)
+        return _move_tensor(owner, _call(owner, "cpu", move, arguments, options), HOST, None)
     return _move_module(owner, partial(move, *arguments, **options), HOST)
 
 

@@ -53,6 +53,8 @@ def _call(function: Any, module: str, /, *arguments: Any, **options: Any) -> Any
         may_be_double = _is_from_data(function) or options.get("dtype") in moves.DOUBLES
         if may_be_double and moves.lacks_float64(device):
             return _make_and_narrow(function, arguments, options)
+        if not isinstance(function, type):
+            return target.hardware.call(function, arguments, options)
     return function(*arguments, **options)
 
 

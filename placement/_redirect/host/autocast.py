@@ -29,6 +29,7 @@ from placement._redirect.rewrite import files
 __tracebackhide__ = True
 
 SPARE = "xpu"  # torch has its autocast, and its module, in every build
+_PASSING_IT_ON = ("torch.cpu.amp.autocast_mode", "typing_extensions", "warnings", "_py_warnings")
 _KEY = DispatchKeySet(DispatchKey.AutocastCPU)
 # From ATen/autocast_mode.h and .cpp, less what the two have in common.
 _TO_HALF = """_convolution convolution addmv addr mv einsum chain_matmul linalg_multi_dot lstm_cell
@@ -88,7 +89,7 @@ def _note_who_asks(init: Any, context: Any, *arguments: Any, **options: Any) -> 
     if is_dynamo_compiling():
         return
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__") == "torch.cpu.amp.autocast_mode":
+    while frame.f_back and frame.f_globals.get("__name__") in _PASSING_IT_ON:
         frame = frame.f_back
     file = frame.f_code.co_filename
     is_foreign = origin_of(file).owner in (Owner.USER, Owner.LIBRARY)

@@ -88,6 +88,13 @@ class Cpu(Hardware):
 
         return traced.side_of(tensor) if device.type == "cpu" else device
 
+    def call(self, function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        if not is_dynamo_compiling():
+            return function(*arguments, **options)
+        from placement._redirect.host import traced
+
+        return traced.call(function, arguments, options)  # older compilers pass the mode by
+
     def constructor_for(self, kind: Any) -> Callable[..., Any]:
         return partial(_construct_on_the_host, kind)
 

@@ -17,6 +17,7 @@ __tracebackhide__ = True
 
 _CREATING = tuple(_device._device_constructors())
 _FROM_DATA = ("as_tensor", "asarray", "tensor")
+_OF_TO = ("device", "dtype", "non_blocking", "copy")
 _answers: list[bool] = []
 
 
@@ -29,9 +30,9 @@ def call(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
     if device is None and _device.CURRENT_DEVICE is not None and function in _CREATING:
         device = _device.CURRENT_DEVICE
     if (side := side_named(device)) is not None:
-        made = function(*arguments, **{**options, "device": HOST})
-        is_shared = name in _FROM_DATA and isinstance(first, Tensor)
-        return _crossed(first, made, side) if is_shared else _marked(made, side)
+        if name in _FROM_DATA and isinstance(first, Tensor):
+            return _crossed(first, function(*arguments, **_without_the_device(options)), side)
+        return _marked(function(*arguments, **{**options, "device": HOST}), side)
     is_cast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(SPARE)
     if is_cast and _are_all_the_hosts(arguments):
         dtype, is_enabled = torch.get_autocast_dtype(SPARE), torch.is_autocast_enabled(SPARE)
@@ -53,9 +54,15 @@ def _move(function: Any, name: str, tensor: Tensor, rest: Any, options: Any) -> 
     side = side_of(wanted) if isinstance(wanted, Tensor) else side_named(wanted)
     if side is None:
         return function(tensor, *rest, **options)
-    if name == "to" and not isinstance(wanted, Tensor):
-        rest, options = ((HOST, *rest[1:]), options) if rest else ((), {**options, "device": HOST})
-    return _crossed(tensor, function(tensor, *rest, **options), side)
+    if isinstance(wanted, Tensor) or not tensor.is_cpu:
+        return _crossed(tensor, function(tensor, *rest, **options), side)
+    by_name = {_OF_TO[n]: rest[n] for n in range(len(rest))}
+    return _crossed(tensor, tensor.to(**_without_the_device({**by_name, **options})), side)
+
+
+def _without_the_device(options: dict[str, Any]) -> dict[str, Any]:
+    """So that it does no harm if the hooks and the mode both apply a rule."""
+    return {name: options[name] for name in options if name != "device"}
 
 
 def _crossed(source: Any, moved: Tensor, side: torch.device) -> Any:

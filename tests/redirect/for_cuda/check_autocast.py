@@ -64,6 +64,8 @@ def test_the_two_are_turned_on_and_off_apart(is_compiled):
                 with torch.autocast("cpu", enabled=False):
                     return *alone, *both, on_host @ on_host, on_card @ on_card
 
+    if is_compiled and torch.__version__ < "2.6":
+        pytest.skip("this compiler passes a function mode by")
     torch.compiler.reset()
     run = torch.compile(dtypes, backend="aot_eager", fullgraph=True) if is_compiled else dtypes
     found = [each.dtype for each in run(tensors("cpu")[1], tensors("cuda")[1])]

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from torch import accelerator, cuda
+from torch import cuda
 from truth import not_on_cuda
+
+needs_the_accelerator = pytest.mark.skipif(torch.__version__ < "2.9", reason="needs torch 2.9")
 
 
 def test_the_capability_agrees_with_the_dtypes_and_the_architectures():
@@ -21,19 +23,23 @@ def test_the_statistics_of_memory_have_cudas_keys():
     assert cuda.memory_stats_as_nested_dict()["allocated_bytes"]["all"]["peak"] >= 0
 
 
+@needs_the_accelerator
 def test_the_accelerator_is_cuda():
+    from torch import accelerator
+
     assert accelerator.is_available()
     assert torch.accelerator.current_accelerator().type == "cuda"
     assert torch.accelerator.device_count() == cuda.device_count()
     assert torch.ones(1, device=accelerator.current_accelerator()).is_cuda
 
 
+@needs_the_accelerator
 def test_torchs_own_streams_and_events():
     start, end = (torch.Event("cuda", enable_timing=True) for _ in "ab")
     start.record()
     with torch.Stream("cuda") as stream:
         end.record(stream)
-    accelerator.synchronize()
+    torch.accelerator.synchronize()
     assert start.elapsed_time(end) >= 0
 
 
