@@ -41,6 +41,8 @@ def index_in(value: Any) -> int | None:
         return None
     if isinstance(value, Integral):
         return int(value)
+    if hasattr(value, "idx"):  # a `torch.cuda.device`
+        return index_in(value.idx)
     device = torch.device(target.hardware.as_written(value)) if isinstance(value, str) else value
     if id(device) in _index_by_identity:
         return _index_by_identity[id(device)]

@@ -13,24 +13,31 @@ _OF_NO_CUDA = re.compile(r"compiled with CUDA|NVIDIA driver|No CUDA GPUs|on a CU
 
 
 def name_an_option(error: BaseException) -> None:
-    """Add the option to the message, if the error was raised in a library."""
+    """Add the option to the message, if the error or its first cause was raised in a library."""
+    chain = [error]
+    while (cause := chain[-1].__cause__) and not any(cause is each for each in chain):
+        chain.append(cause)
+    said = "".join([str(error), *getattr(error, "__notes__", ())])
+    remedy = next(filter(None, map(_remedy, reversed(chain))), None)
+    if remedy and remedy not in said:
+        add_to_message(error, remedy)
+
+
+def _remedy(error: BaseException) -> str | None:
     if not isinstance(error, Exception) or isinstance(error, OSError) and error.errno:
-        return
+        return None
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         file = frame.f_code.co_filename
         owner, _, module = origin_of(file)
         package = module.partition(".")[0]
         if owner is Owner.USER and not file.startswith("<"):
-            return
+            return None
         if package and files.is_redirected(file):
-            add_to_message(
-                error,
+            return (
                 f"{package} was redirected, so it sees CUDA. If this works under plain `python`, "
-                f"try `placement run --skip {package}`.",
+                f"try `placement run --skip {package}`."
             )
-            return
         is_left_out = files.rewriting.named.get(package.lower()) is False
         if package and not is_left_out and _OF_NO_CUDA.search(str(error)):
-            remedy = f"{package} is not redirected. Try `placement run --package {package}`."
-            add_to_message(error, remedy)
-            return
+            return f"{package} is not redirected. Try `placement run --package {package}`."
+    return None

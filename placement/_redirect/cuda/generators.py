@@ -29,20 +29,23 @@ def make_generator(kind: Any, device: Any = "cpu") -> Any:
         target.refuse("A generator of the device's", "Draw on the CPU, and move the result.")
 
 
-def default_generators() -> tuple[_DefaultGenerator, ...]:
-    return tuple(map(_DefaultGenerator, range(target.count())))
+def default_generators() -> tuple[DefaultGenerator, ...]:
+    return tuple(map(DefaultGenerator, range(target.count())))
 
 
-class _DefaultGenerator:
+class DefaultGenerator:
     """Seeds, saves and restores a card's generator, which few vendors give as an object."""
 
     def __init__(self, index: int) -> None:
         self.device = make_device(index)
 
-    def manual_seed(self, seed: int) -> _DefaultGenerator:
+    def manual_seed(self, seed: int) -> DefaultGenerator:
         with cards.device(self.device):
             manual_seed(seed)
         return self
+
+    def seed(self) -> int:
+        return self.manual_seed(torch.Generator().seed()).initial_seed()
 
     def initial_seed(self) -> int:
         with cards.device(self.device):
@@ -51,7 +54,7 @@ class _DefaultGenerator:
     def get_state(self) -> torch.Tensor:
         return get_rng_state(self.device)
 
-    def set_state(self, state: torch.Tensor) -> _DefaultGenerator:
+    def set_state(self, state: torch.Tensor) -> DefaultGenerator:
         set_rng_state(state, self.device)
         return self
 

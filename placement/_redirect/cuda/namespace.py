@@ -112,6 +112,14 @@ _OF_THE_ACCELERATOR = {
     "get_device_capability": cards.describe_dtypes,
     "empty_host_cache": _nothing,
 }
+_OF_THE_DRIVER: dict[str, Callable[..., Any]] = {
+    "_cuda_getDevice": cards.current_device,
+    "_cuda_getDeviceCount": cards.device_count,
+    "_cuda_setDevice": cards.set_device,
+    "_cuda_synchronize": cards.synchronize,
+    "_cuda_isCurrentStreamCapturing": _never,
+    **dict.fromkeys(["_cuda_clearCublasWorkspaces", "_cuda_emptyCache"], _nothing),
+}
 _REEXPORTED = ("memory", "random", "streams", "graphs", "autocast_mode", "grad_scaler", "common")
 _STOOD_IN_FOR = ("torch.cuda.", "torch.accelerator.")
 
@@ -172,6 +180,15 @@ def _the_vendors(name: str) -> Callable[..., Any]:
         return function(*bound.args, **bound.kwargs)
 
     return call
+
+
+def of_the_driver(name: str) -> Callable[..., Any]:
+    """Return a private function of `torch._C`. Libraries take them as they are imported."""
+
+    def refuse(*_: object, **__: object) -> None:
+        target.refuse(f"torch._C.{name}", "Skip the call, or the option that leads to it.")
+
+    return _OF_THE_DRIVER.get(name, refuse)
 
 
 def imported(path: str) -> Any:

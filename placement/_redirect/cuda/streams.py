@@ -45,6 +45,8 @@ class _Event:
 
 
 class _Stream:
+    cuda_stream = stream_id = device_index = 0
+
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self.device, self.priority = real("cuda" if device is None else device), priority
 
@@ -133,6 +135,9 @@ def set_stream(stream: Any) -> None:
 
 
 Stream = stand_in(
-    "torch.cuda.Stream", _make_stream, lambda v: isinstance(v, (_Stream, torch.Stream))
+    "torch.cuda.Stream",
+    _make_stream,
+    lambda v: isinstance(v, (_Stream, torch.Stream)),
+    priority_range=staticmethod(lambda: (0, 0)),
 )
 Event = stand_in("torch.cuda.Event", _make_event, lambda v: isinstance(v, (_Event, torch.Event)))

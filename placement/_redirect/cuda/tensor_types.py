@@ -86,7 +86,7 @@ def constructor_for(kind: Any) -> Callable[..., Any] | None:
     """Return what to call for `torch.Tensor` or one of its kin, and None for any other class."""
     if kind is Tensor and target.default_type_is_cuda:  # it ignores the default device
         return partial(_made_on_the_device, kind)
-    is_one = kind is Tensor or isinstance(kind, _TorchsType)
+    is_one = kind.__new__ is Tensor.__new__ or isinstance(kind, _TorchsType)
     return target.hardware.constructor_for(kind) if is_one else None
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 
-from placement._redirect.cuda.namespace import namespace
+from placement._redirect.cuda.namespace import namespace, of_the_driver
 from placement._redirect.cuda.versions import cuda_version
 from placement._redirect.devices import DeviceClass, as_cuda, device_of, is_cuda
 from placement._redirect.hooks import methods
@@ -36,6 +36,8 @@ def seen(owner: Any, name: str) -> Any:
     if owner is torch:
         is_ours = name in _NAMESPACES and hasattr(torch, name)
         return Holding(name, _NAMESPACES[name]) if is_ours else owner
+    if owner is torch._C and name.startswith(marks.OF_THE_DRIVER):
+        return Holding(name, of_the_driver(name))
     if owner is torch.version and name == "cuda":
         return Holding(name, cuda_version(owner.cuda))
     if name == "is_cuda":

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from placement._redirect.cuda import moves, pinned
+from placement._redirect.cuda.generators import DefaultGenerator
 from placement._redirect.devices import DeviceClass, real, real_type
 from placement._redirect.hooks.callee import library_of, uses_torch
 from placement._redirect.report import notes
@@ -118,6 +119,8 @@ def _value_for(name: str, value: Any, module: str) -> Any:
             return device
         device = target.hardware.for_a_library(device)
         return _as_text(device, value) if isinstance(value, str) else device
+    if name == "generator" and isinstance(value, DefaultGenerator):
+        return None
     if name in ("fused", "capturable") and value is True and module.startswith("torch.optim"):
         if name == "fused" and _has_fused_optimizers():
             return True

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
+from torch.nn.utils.rnn import PackedSequence
 
 from placement._redirect.cuda import checkpoints, moves, pinned, tensor_types
 from placement._redirect.hooks.callee import library_of, library_of_a_member, uses_torch
@@ -55,6 +56,8 @@ def _bound(
             return partial(moves.cuda, owner, partial(Module.to, owner))
         has_to = isinstance(owner, Tensor) or hasattr(owner, "to")
         return partial(moves.cuda, owner, owner.to) if has_to else None
+    if name == "cpu" and isinstance(owner, PackedSequence):  # it looks only at the device's type
+        return partial(moves.to, owner, owner.to, "cpu")
     if not isinstance(owner, (Tensor, Module)):
         return None
     if name == "cpu":

@@ -49,6 +49,8 @@ _ROUNDED_BACK = """avg_pool3d adaptive_avg_pool3d adaptive_max_pool3d max_pool3d
     max_unpool3d fractional_max_pool2d fractional_max_pool3d reflection_pad1d reflection_pad2d
     replication_pad1d replication_pad2d replication_pad3d trace grid_sampler"""
 _BY_ITS_PARTS = "cross_entropy_loss"
+# cuDNN runs these in half precision, for which the CPU may have no kernel.
+_RECURRENT = "lstm gru rnn_tanh rnn_relu"
 
 
 class _ThisThread(threading.local):
@@ -115,28 +117,23 @@ def _exit(exit_: Any, context: Any, *error: Any) -> Any:
 def follow_cudas_lists() -> torch.library.Library:
     """Return the library of our kernels, which last as long as it does."""
     library = torch.library.Library("aten", "IMPL")
-    policies: dict[str, Callable[..., Any]] = {
-        _TO_HALF: _in_half,
-        _TO_FLOAT: _in_float,
-        _TO_FLOAT_UNLESS_TOLD: _in_float_unless_told,
-        _TO_THE_WIDEST: _in_the_widest,
-        _ROUNDED_BACK: _rounded_back,
-        _BY_ITS_PARTS: _by_its_parts,
-    }
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    # The operators, the key that has them in this torch, and what the card and the host do.
+    table = [
+        (_TO_HALF, "AutocastCUDA", _in_half, _as_it_is),
+        (_TO_FLOAT, "AutocastCUDA", _in_float, _as_it_is),
+        (_TO_FLOAT_UNLESS_TOLD, "AutocastCUDA", _in_float_unless_told, _as_it_is),
+        (_TO_THE_WIDEST, "AutocastCUDA", _in_the_widest, _as_it_is),
+        (_ROUNDED_BACK, "AutocastCPU", _rounded_back, _in_float),
+        (_BY_ITS_PARTS, "AutocastCPU", _by_its_parts, _in_float),
+        (_RECURRENT, "CompositeImplicitAutograd", _rounded_to_half, _by_its_parts),
+    ]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being replaced
-        for names, policy in policies.items():
-            is_the_cpus = names in (_ROUNDED_BACK, _BY_ITS_PARTS)
-            key = "AutocastCPU" if is_the_cpus else "AutocastCUDA"
+        for names, key, *policies in table:
             for operator in halves.overloads(names):
-                if torch._C._dispatch_has_kernel(operator.name()) and has_kernel(
-                    operator.name(), key
-                ):
-                    kernel = partial(
-                        _run, operator, policy, _in_float if is_the_cpus else _as_it_is
-                    )
-                    library.impl(operator, kernel, "AutocastCPU")
+                if torch._C._dispatch_has_kernel(name := operator.name()) and has_kernel(name, key):
+                    library.impl(operator, partial(_run, operator, *policies), "AutocastCPU")
     return library
 
 
@@ -198,6 +195,10 @@ def _rounded_back(operator: Any, arguments: Any, options: Any) -> Any:
     """The CPU may have no kernel for these in half precision."""
     dtype, result = _widest(arguments), _in_float(operator, arguments, options)
     return tree_map_only(Tensor, lambda each: _cast([each], dtype)[0], result)
+
+
+def _rounded_to_half(operator: Any, arguments: Any, options: Any) -> Any:
+    return tuple(_cast(_in_float(operator, arguments, options), torch.get_autocast_dtype("cpu")))
 
 
 def _by_its_parts(operator: Any, arguments: Any, options: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from placement._redirect.host.patches import surround
 from placement._redirect.host.sides import CARD, HOST, own_storage, put
 
 __tracebackhide__ = True
@@ -53,6 +54,12 @@ class CardsGenerator(torch.Generator):
     def seed(self) -> int:
         return _salted(super().seed())
 
+    def get_state(self) -> Any:
+        return put(super().get_state(), HOST)
+
+    def clone_state(self) -> Any:
+        return self.__deepcopy__({})
+
     def __deepcopy__(self, memo: object) -> Any:
         return CardsGenerator().set_state(self.get_state())
 
@@ -61,9 +68,7 @@ class CardsGenerator(torch.Generator):
 
 
 class _CardsDefault:
-    """What `torch.cuda.default_generators` holds."""
-
-    device = CARD
+    """torch's own default generator, seeded as the card's."""
 
     def manual_seed(self, seed: int) -> _CardsDefault:
         torch._C.default_generator.manual_seed(_salted(seed))
@@ -79,35 +84,6 @@ class _CardsDefault:
         torch._C.default_generator.set_state(state)
 
 
-class _Both:
-    """What `torch.random` takes for the default generator.
-
-    torch's `checkpoint` saves one state, to draw again what it drew. So the card's goes with it.
-    """
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(hosts, name)
-
-    def manual_seed(self, seed: int) -> torch.Generator:
-        hosts.manual_seed(seed)
-        cards.manual_seed(seed)
-        return hosts
-
-    def seed(self) -> int:
-        cards.manual_seed(seed := hosts.seed())
-        return seed
-
-    def get_state(self) -> Tensor:
-        state: Tensor = put(hosts.get_state(), HOST)
-        setattr(own_storage(state), _CARDS_STATE, cards.get_state())
-        return state
-
-    def set_state(self, state: Tensor) -> None:
-        hosts.set_state(state)
-        if (of_the_card := getattr(own_storage(state), _CARDS_STATE, None)) is not None:
-            cards.set_state(of_the_card)
-
-
 hosts, cards = torch.Generator(), _CardsDefault()
 _lending = threading.RLock()
 
@@ -115,10 +91,40 @@ _lending = threading.RLock()
 def start() -> None:
     hosts.set_state(cards.get_state())
     cards.manual_seed(hosts.initial_seed())
-    vars(torch)["default_generator"] = hosts
-    vars(torch.random)["default_generator"] = _Both()
+    for name, ours in _FOR_BOTH_SIDES.items():
+        surround(torch.random, name, ours)
+    vars(torch.random)["default_generator"] = hosts
+    for name in ("default_generator", *_FOR_BOTH_SIDES):
+        setattr(torch, name, getattr(torch.random, name))
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_lending._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _seed_both(seed_the_host: Any, *arguments: Any, **options: Any) -> Any:
+    result = seed_the_host(*arguments, **options)
+    cards.manual_seed(hosts.initial_seed())
+    return result
+
+
+def _get_both(get: Any) -> Any:
+    """torch's `checkpoint` saves this one state, to draw again. So the card's goes with it."""
+    state = put(get(), HOST)
+    setattr(own_storage(state), _CARDS_STATE, cards.get_state())
+    return state
+
+
+def _set_both(set_: Any, new_state: Tensor) -> None:
+    set_(new_state)
+    if (of_the_card := getattr(own_storage(new_state), _CARDS_STATE, None)) is not None:
+        cards.set_state(of_the_card)
+
+
+_FOR_BOTH_SIDES: dict[str, Callable[..., Any]] = {
+    "manual_seed": _seed_both,
+    "seed": _seed_both,
+    "get_rng_state": _get_both,
+    "set_rng_state": _set_both,
+}
 
 
 def is_random(function: Any) -> bool:

@@ -22,7 +22,7 @@ from torch.utils._device import DeviceContext
 from placement._redirect.host import rules
 from placement._redirect.host.patches import surround
 from placement._redirect.host.rules import RULES, WITH_NO_SIDE
-from placement._redirect.host.sides import MARK, own_storage
+from placement._redirect.host.sides import MARK, card, own_storage
 
 __tracebackhide__ = True
 
@@ -46,7 +46,7 @@ class Sides(TorchFunctionMode):
             try:
                 storage = own_storage(first)
                 mark = getattr(storage, MARK, None)
-                is_the_cards = storage.resizable() if mark is None else not mark
+                is_the_cards = card.is_in_use and storage.resizable() if mark is None else not mark
             except RuntimeError:
                 is_the_cards = False
             if is_the_cards:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import Parameter, functional
 from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils._pytree import tree_leaves
 
 from placement._redirect.host import autocast, generators, halves
 from placement._redirect.host.sides import (
@@ -44,9 +46,21 @@ _QUESTIONS = """size dim numel stride is_contiguous is_floating_point is_complex
 def by_the_inputs(function: Any, arguments: Any, options: Any) -> Any:
     if options.get("device") is not None:
         return on(options["device"], function, arguments, options)
-    if any_is_the_cards(arguments) or any_is_the_cards(options.values()):
+    values = (*arguments, *options.values())
+    if any_is_the_cards(values) and any_is_the_cards(_without_sizes(values)):
         return function(*arguments, **options)
     return put(on_the_host(function, arguments, options), HOST)
+
+
+def _without_sizes(values: Any) -> Any:
+    """Beside a tensor with dimensions, an integer with none is a size or an index, on any side."""
+    if not (type(values[0]) in (Tensor, Parameter) and values[0].dim()):
+        return values
+    return [each for each in tree_leaves(values) if not _is_an_integer(each)]
+
+
+def _is_an_integer(value: Any) -> bool:
+    return type(value) is Tensor and value.dim() == 0 and value.dtype in (torch.int32, torch.int64)
 
 
 def on_the_host(function: Any, arguments: Any, options: Any) -> Any:
@@ -113,7 +127,7 @@ def _crossed(source: Tensor, moved: Tensor, side: torch.device) -> Tensor:
     if not isinstance(moved, Tensor) or not moved.is_cpu:
         return moved
     if side_of(source) is not side and (moved is source or storage_of(moved) is storage_of(source)):
-        moved = moved.clone()
+        moved = moved.to(copy=True)
     put(moved, side)
     return moved
 
@@ -180,6 +194,21 @@ def _gradients(function: Any, arguments: Any, options: Any) -> Any:
     return gradients
 
 
+def _on_its_own_side(function: Any, arguments: Any, options: Any) -> Any:
+    """`x.new_tensor(y)` is on the side of `x`, wherever `y` is."""
+    if options.get("device") is not None:
+        return on(options["device"], function, arguments, options)
+    return put(function(*arguments, **options), side_of(arguments[0]))
+
+
+def _hook(function: Any, arguments: Any, options: Any) -> Any:
+    """A hook on the host's tensor is given a gradient that is the host's."""
+    tensor, hook = *arguments, *options.values()
+    if side_of(tensor) is CARD:
+        return function(tensor, hook)
+    return function(tensor, wraps(hook)(lambda gradient: hook(put(gradient, HOST))))
+
+
 def _with_lengths(function: Any, arguments: Any, options: Any) -> Any:
     """A packed sequence's lengths are always the host's."""
     data, lengths = function(*arguments, **options)
@@ -196,13 +225,12 @@ def _product(function: Any, arguments: Any, options: Any) -> Any:
             break
     else:
         return by_the_inputs(function, arguments, options)
-    if tensor.dtype in halves.slow_dtypes():
-        halves.widen_if_slow(tensor.dtype)
+    if side_of(tensor) is HOST:
+        return by_the_inputs(function, arguments, options)
+    if halves.widen_if_slow(tensor.dtype):
         for each in [each for each, rule in RULES.items() if rule is _product]:
             RULES.pop(each, None)
-    if side_of(tensor) is CARD:
-        return function(*arguments, **options)
-    return by_the_inputs(function, arguments, options)
+    return function(*arguments, **options)
 
 
 def _table() -> dict[Any, Rule]:
@@ -222,6 +250,8 @@ def _table() -> dict[Any, Rule]:
             [tensor.data.__set__, tensor._base.__get__, torch._C._nn._parse_to], _as_it_is
         ),
         tensor.cpu: _cpu,
+        **dict.fromkeys([tensor.new_tensor, tensor.reshape_as], _on_its_own_side),
+        tensor.register_hook: _hook,
         tensor.device.__get__: _device,
         tensor.grad.__get__: _grad,
         torch.autograd.grad: _gradients,

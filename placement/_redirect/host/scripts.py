@@ -34,7 +34,11 @@ def _is_the_cards(script: Any) -> bool:
     owner = getattr(script, "owner", None)
     if owner is not None and any(side_of(each) is CARD for each in _first_weights(owner)):
         return True
-    name = f"{owner._type().qualified_name()}.{script.name}" if owner else script.qualified_name
+    name = (
+        script.qualified_name
+        if owner is None
+        else f"{owner._type().qualified_name()}.{script.name}"
+    )
     if name not in _uses_the_card:
         text = script.inlined_graph.str(False)
         _uses_the_card[name] = "cpu:0" in text or "aten::device" in text

@@ -1,7 +1,7 @@
 """With the CPU as the device, `cpu:0` stands for the card, and a storage knows its side.
 
 The host's storages are marked. So what no Python call has made, such as a gradient or the result of
-compiled code, is the card's.
+compiled code, is the card's, once the program has put anything there.
 """
 
 from __future__ import annotations
@@ -13,12 +13,20 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._C import DisableTorchFunction
 from torch.nn import Parameter
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 __tracebackhide__ = True
 
 HOST, CARD = torch.device("cpu"), torch.device("cpu", 0)
 MARK = "_placement_is_hosts"  # torch never saves a storage's attributes
 own_storage = torch._C.TensorBase.untyped_storage
+
+
+class _Card:
+    is_in_use = False
+
+
+card = _Card()
 
 
 def side_named(device: Any) -> torch.device | None:
@@ -37,6 +45,8 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
         except RuntimeError:
             pass
     with DisableTorchFunction():
+        if is_traceable_wrapper_subclass(tensor):  # such as a jagged or a quantized tensor
+            return storage_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
         while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             tensor = torch._C._functorch.get_unwrapped(tensor)
         try:
@@ -50,12 +60,15 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
 def is_hosts_storage(storage: UntypedStorage) -> bool:
     """Memory that torch has only borrowed, from NumPy, a file or another process, is the host's."""
     mark: bool | None = getattr(storage, MARK, None)
+    if mark is None and not card.is_in_use:
+        setattr(storage, MARK, mark := True)
     return not storage.resizable() if mark is None else mark
 
 
 def side_of(tensor: Tensor) -> torch.device:
     storage = storage_of(tensor)
-    return HOST if storage is not None and is_hosts_storage(storage) else CARD
+    is_hosts = not card.is_in_use if storage is None else is_hosts_storage(storage)
+    return HOST if is_hosts else CARD
 
 
 def any_is_the_cards(values: Iterable[Any]) -> bool:
@@ -70,6 +83,8 @@ def any_is_the_cards(values: Iterable[Any]) -> bool:
 
 def put(value: Any, side: torch.device) -> Any:
     """Mark a storage, a tensor or each tensor of a result, and return it."""
+    if side is CARD:
+        card.is_in_use = True
     if isinstance(value, Tensor):
         if (storage := storage_of(value)) is not None:
             setattr(storage, MARK, side is HOST)

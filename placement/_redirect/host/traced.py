@@ -11,7 +11,7 @@ from torch.utils import _device
 
 from placement._redirect.host.autocast import SPARE
 from placement._redirect.host.nodes import IS_HOSTS, is_hosts
-from placement._redirect.host.sides import CARD, HOST, side_named
+from placement._redirect.host.sides import CARD, HOST, card, side_named
 
 __tracebackhide__ = True
 
@@ -79,6 +79,7 @@ def _marked(tensor: Any, side: torch.device) -> Any:
 def _mark(context: Any) -> None:
     is_the_hosts = context.get_local("is_the_hosts").as_python_constant()
     context.get_local("tensor").as_proxy().node.meta[IS_HOSTS] = is_the_hosts
+    card.is_in_use |= not is_the_hosts
 
 
 def side_of(tensor: Tensor) -> torch.device:

@@ -13,12 +13,13 @@ from placement._redirect.rewrite import functions
 
 DEVICE_PARAMETERS = frozenset({"device", "device_id", "device_map", "map_location", "device_type"})
 KEYWORDS = DEVICE_PARAMETERS | {
-    *("device_ids", "pin_memory", "pin_memory_device", "fused", "capturable"),
+    *("device_ids", "pin_memory", "pin_memory_device", "fused", "capturable", "generator"),
 }
 METHODS = frozenset(
     {"to", "cuda", "cpu", "type", "get_device", "pin_memory", "is_pinned", "record_stream", "numpy"}
 )
 ATTRIBUTES = frozenset({"to", "cuda", "cpu", "is_cuda", "is_cpu", "device", "accelerator"})
+OF_THE_DRIVER = "_cuda_"  # how the names in `torch._C` start that only a CUDA build has
 OF_A_DEVICE = frozenset({"type", "index"})
 _FUNCTIONS = functions.last_names()
 OF_THE_CALLERS_FRAME = frozenset({"exec", "eval", "compile"})

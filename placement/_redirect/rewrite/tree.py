@@ -98,7 +98,7 @@ def _change_for(place: _Place, calls: marks.Calls, types: comparisons.DeviceType
     if place.field == "decorator_list":
         return _decorator if calls.names_a_function(node) else None
     is_read = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)
-    if not is_read or place.field == "func":
+    if not is_read or (place.field == "func" and not name.startswith(marks.OF_THE_DRIVER)):
         return None
     if name in marks.OF_A_DEVICE:
         others = place.parent.comparators if isinstance(place.parent, ast.Compare) else ()
@@ -107,7 +107,7 @@ def _change_for(place: _Place, calls: marks.Calls, types: comparisons.DeviceType
         return None
     if name in ("to", "cpu"):  # a method that is not called here is handed on, or kept
         return _seen if isinstance(place.parent, _TAKING_A_VALUE) else None
-    return _seen if name in marks.ATTRIBUTES else None
+    return _seen if name in marks.ATTRIBUTES or name.startswith(marks.OF_THE_DRIVER) else None
 
 
 def _change_for_a_call(call: ast.Call, calls: marks.Calls) -> Any:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional
-from truth import not_on
+from truth import KIND, not_on
 
 pytestmark = not_on("xla", "it has lists of its own")
 HALF, FLOAT = torch.bfloat16, torch.float32
@@ -92,3 +92,13 @@ def test_products_in_half_precision_and_their_gradients(work, dtype):
     torch.testing.assert_close(list(results(x)), expected, rtol=0.03, atol=0.03)
     with pytest.raises(RuntimeError):
         x[0, 0] @ x[0, 0].float()
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_trains_in_half_precision(kind):
+    layer = kind(2, 2).cuda()
+    with torch.autocast("cuda", torch.float16):
+        result = layer(torch.ones(3, 1, 2, device="cuda"))[0]
+    result.sum().backward()
+    assert layer.weight_ih_l0.grad.dtype == FLOAT
+    assert result.dtype == torch.float16 or KIND == "sim"

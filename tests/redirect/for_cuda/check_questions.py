@@ -55,6 +55,8 @@ def test_torchs_own_streams_and_events():
         lambda: cuda.get_device_properties(0).uuid,
         lambda: cuda.cudart().cudaProfilerStart() == 0,
         lambda: cuda.memory_summary(),
+        lambda: cuda.get_device_capability(cuda.device(0)),
+        lambda: torch._C._cuda_getCurrentRawStream,  # as bitsandbytes is imported
     ],
 )
 def test_none_ends_the_program(ask):

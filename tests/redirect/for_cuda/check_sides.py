@@ -51,6 +51,13 @@ def in_a_hook(make):
     return made[0]
 
 
+def given_to_a_hook(make):
+    given, leaf = [], make().requires_grad_()
+    leaf.register_hook(given.append)
+    (leaf * 2).sum().backward()
+    return given[0]
+
+
 def doubled(x: torch.Tensor) -> torch.Tensor:
     return x * 2
 
@@ -93,6 +100,14 @@ KEEPING_THE_SIDE = [
     lambda make: nn.utils.rnn.pack_padded_sequence(make(), [2, 1]).data,
     lambda make: in_a_thread(lambda: make() * 2),
     lambda make: saved_and_loaded(make()),
+    lambda make: make().new_tensor(card()),
+    lambda make: make().repeat(card().sum().long(), 1),
+    lambda make: torch.jit.trace(nn.Linear(2, 2).to(make().device), make())(make()),
+    lambda make: nn.LazyLinear(2).to(make().device)(make()),
+    lambda make: (
+        torch.nested.as_nested_tensor([host()], layout=torch.jagged).to(make().device).values()
+    ),
+    given_to_a_hook,
     gradient_of,
     in_a_hook,
     stepped,
@@ -126,6 +141,8 @@ def test_a_result_is_on_the_side_of_its_inputs(work, make):
         lambda: torch.get_rng_state(),
         lambda: nn.Linear(1, 1).weight,
         lambda: nn.utils.rnn.pack_padded_sequence(card(), [2, 1]).batch_sizes,
+        lambda: nn.utils.rnn.pack_padded_sequence(card(), [2, 1]).cpu().data,
+        lambda: torch.rand(1, generator=torch.random.default_generator),
         lambda: saved_and_loaded(card(), map_location="cpu"),
         lambda: next(iter(torch.utils.data.DataLoader([host()]))),
     ],
@@ -212,7 +229,8 @@ def test_a_generator_of_the_cards_is_seeded_as_its_default_one():
     assert (generator.device.type, generator.initial_seed()) == ("cuda", 5)
     assert torch.cuda.initial_seed() == torch.cuda.default_generators[0].initial_seed() == 5
     drawn = torch.rand(2, device="cuda", generator=generator)
-    assert drawn.tolist() == torch.rand(2, device="cuda").tolist()
+    default = torch.cuda.default_generators[0]
+    assert drawn.tolist() == torch.rand(2, device="cuda", generator=default).tolist()
 
 
 @not_on("xla", "its generator moves on with each step")

@@ -265,3 +265,10 @@ def test_a_leaf_that_was_saved_from_the_card_is_still_there():
     leaf = torch.load(file, weights_only=False)
     assert leaf.is_cuda
     assert leaf.to("cuda") is leaf
+
+
+def test_a_warning_of_torchs_points_at_the_programs_line():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.tensor(torch.ones(1), device="cuda")
+    assert [each.filename for each in caught] == [__file__]
