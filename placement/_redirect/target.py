@@ -147,7 +147,7 @@ class Target:
         """Note each that was used, by a library that we leave alone too. Return False if none."""
         has_started = self.is_used or (self.is_found and self.backend.call("is_initialized"))
         devices = self.backend.devices if has_started else []
-        used = [each for each in devices if each.is_in_use or each.peak_memory()]
+        used = [each for each in devices if (self.is_used and each.is_in_use) or each.peak_memory()]
         for device in used if notes.folder else ():
             name = f"{device.torch_device} ({device.name})"
             notes.device(name, self.hardware.highest_peak(device))

@@ -251,3 +251,21 @@ def test_safetensors_loads_onto_the_device(backend, project):
             print(file.get_slice("a")[:1].is_cuda, file.keys())
     """
     assert project.lines(code, backend=backend) == ["True True True False", "True ['a']"]
+
+
+def test_a_program_that_only_asks_for_cuda_gives_plain_pythons_numbers(project):
+    code = """
+        import torch
+        torch.cuda.is_available(), torch.manual_seed(0)
+
+        class Noisy(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 1)
+            backward = staticmethod(lambda ctx, gradient: torch.randn_like(gradient))
+
+        x = [torch.FloatTensor][0](16, 16).uniform_().requires_grad_()
+        Noisy.apply(torch.jit.script(torch.nn.Dropout())(x)).sum().backward()
+        print(x.grad.sum(), (x.half() @ x.half()).sum(), x.grad.device)
+    """
+    ours = project.run(code)
+    assert ours.stdout == project.python("prog.py").stdout != ""
+    assert UNUSED in ours.stderr

@@ -76,6 +76,7 @@ class _Places(dict[Any, Any]):
 
     def restore(self, storage: Any, tag: str) -> Any:
         tag = "cuda:0" if target.hardware.is_restoring_its_own() else _as_cuda(tag)
+        storage = default_restore_location(storage, "cpu")  # the program's function is given it so
         if callable(self._wanted) and (restored := self._wanted(storage, tag)) is not None:
             return restored
         device = self._device_for(tag)

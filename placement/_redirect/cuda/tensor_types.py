@@ -42,6 +42,8 @@ def _meaning(kind: Any) -> tuple[bool, torch.dtype] | None:
         module, _, name = kind.rpartition(".")
         on_host = getattr(torch, name, None) if module in ("torch", "torch.cuda") else None
         return (module != "torch", on_host.dtype) if isinstance(on_host, _TorchsType) else None
+    if kind is Tensor:
+        return target.default_type_is_cuda, torch.get_default_dtype()
     kind_of_tensor: Any = kind
     if isinstance(kind, (StandIn, _TorchsType)) and not kind_of_tensor.is_sparse:
         return kind_of_tensor.is_cuda, kind_of_tensor.dtype

@@ -1,4 +1,4 @@
-"""Runs products in half precision through float32, where the CPU has no fast kernel for them.
+"""Runs half precision through float32, where the CPU has no kernel for it, or no fast one.
 
 A GPU's kernels also add up in float32, and round once. Ours lie below autograd, so they serve the
 backward pass and compiled code too.
@@ -6,6 +6,7 @@ backward pass and compiled code too.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from placement._redirect.report import notes
 
@@ -25,6 +27,8 @@ _OPERATORS = """mm addmm bmm baddbmm addbmm _convolution convolution_backward
 PRODUCTS = """linear bilinear matmul __matmul__ __rmatmul__ mm addmm bmm baddbmm addbmm einsum
     tensordot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d lstm gru
     rnn_tanh rnn_relu scaled_dot_product_attention multi_head_attention_forward"""
+_NO_KERNEL = re.compile(r"(not implemented for '|[Uu]nsupported dtype )(Half|BFloat16)")
+_HALVES = (torch.float16, torch.bfloat16)
 _FEW_ROWS = 8  # for these, converting the weights takes longer than the product
 
 
@@ -107,3 +111,19 @@ def _is_worth_it(operator: Any, keys: Any, arguments: Any, options: Any) -> bool
 
 def _wide(value: Any, dtype: torch.dtype) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype is dtype else value
+
+
+def lacks_a_kernel(error: RuntimeError, function: Any, options: Any) -> bool:
+    """Return True if the call failed for its half precision, and may be made on copies."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    writes = name.endswith("_") or "out" in options or options.get("inplace")
+    return not writes and bool(_NO_KERNEL.search(str(error)))
+
+
+def in_float32(function: Any, arguments: Any, options: Any) -> Any:
+    tensors = (each for each in tree_leaves((arguments, options)) if isinstance(each, Tensor))
+    dtype = next((each.dtype for each in tensors if each.dtype in _HALVES), torch.float32)
+    notes.change(f"{function.__name__} in {dtype} goes through float32")
+    arguments, options = tree_map_only(Tensor, partial(_wide, dtype=dtype), (arguments, options))
+    result = function(*arguments, **options)
+    return tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype is torch.float32 else t, result)

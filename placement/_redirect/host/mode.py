@@ -19,7 +19,7 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
-from placement._redirect.host import rules
+from placement._redirect.host import halves, rules
 from placement._redirect.host.patches import surround
 from placement._redirect.host.rules import RULES, WITH_NO_SIDE
 from placement._redirect.host.sides import MARK, card, own_storage
@@ -50,10 +50,15 @@ class Sides(TorchFunctionMode):
             except RuntimeError:
                 is_the_cards = False
             if is_the_cards:
-                if not options:
-                    return function(*arguments)
-                if "device" not in options:
-                    return function(*arguments, **options)
+                try:
+                    if not options:
+                        return function(*arguments)
+                    if "device" not in options:
+                        return function(*arguments, **options)
+                except RuntimeError as error:
+                    if not halves.lacks_a_kernel(error, function, options or _NO_OPTIONS):
+                        raise
+                    return halves.in_float32(function, arguments, options or _NO_OPTIONS)
         return rules.by_the_inputs(function, arguments, options or _NO_OPTIONS)
 
 

@@ -23,7 +23,6 @@ from placement._redirect.host.sides import (
     HOST,
     MARK,
     any_is_the_cards,
-    own_storage,
     put,
     side_named,
     side_of,
@@ -38,6 +37,7 @@ _TRACERS = (
     *("torch._subclasses", "torch._export", "torch.export", "torch.fx", "torch._dynamo"),
     *("torch._inductor", "torch._functorch", "torch._prims", "torch._refs", "torch.onnx"),
 )
+_IS_SETTLED = "_placement_is_settled"
 _FACTS = "shape dtype ndim requires_grad layout is_sparse is_leaf grad_fn is_meta is_nested is_cuda"
 _QUESTIONS = """size dim numel stride is_contiguous is_floating_point is_complex item tolist __len__
     __hash__ element_size data_ptr untyped_storage __bool__ __float__ __int__ __index__"""
@@ -172,18 +172,19 @@ def _keeping_its_side(function: Any, arguments: Any, options: Any) -> Any:
 
 
 def _grad(function: Any, arguments: Any, options: Any) -> Any:
-    """Optimizers ask for it several times a step, so the usual case is spelt out."""
-    tensor, gradient = arguments[0], function(arguments[0])
-    if gradient is None:
-        return None
-    if type(tensor) is Parameter and type(gradient) is Tensor:
-        try:
-            if (is_hosts := getattr(own_storage(tensor), MARK, None)) is not None:
-                setattr(own_storage(gradient), MARK, is_hosts)
-                return gradient
-        except RuntimeError:  # it is sparse
-            pass
-    return put(gradient, side_of(tensor))
+    """A gradient is on its tensor's side as it is first read, and stays there."""
+    gradient = function(arguments[0])
+    storage = None if gradient is None else storage_of(gradient)
+    if storage is not None and not hasattr(storage, _IS_SETTLED):
+        vars(storage).update({MARK: side_of(arguments[0]) is HOST, _IS_SETTLED: True})
+    return gradient
+
+
+def _set_data(function: Any, arguments: Any, options: Any) -> Any:
+    """Read the gradient first, since the tensor may be changing sides without it."""
+    if arguments[0].is_leaf:
+        _grad(lambda tensor: tensor.grad, arguments, options)
+    return function(*arguments)
 
 
 def _gradients(function: Any, arguments: Any, options: Any) -> Any:
@@ -203,7 +204,7 @@ def _on_its_own_side(function: Any, arguments: Any, options: Any) -> Any:
 
 def _hook(function: Any, arguments: Any, options: Any) -> Any:
     """A hook on the host's tensor is given a gradient that is the host's."""
-    tensor, hook = *arguments, *options.values()
+    tensor, hook = arguments[0], [*arguments, *options.values()][1]
     if side_of(tensor) is CARD:
         return function(tensor, hook)
     return function(tensor, wraps(hook)(lambda gradient: hook(put(gradient, HOST))))
@@ -246,10 +247,9 @@ def _table() -> dict[Any, Rule]:
         **dict.fromkeys([tensor.numpy, tensor.__array__, tensor.share_memory_], _keeping_its_side),
         **dict.fromkeys([torch._pack_padded_sequence, torch._pad_packed_sequence], _with_lengths),
         **dict.fromkeys([tensor.set_, tensor.backward, torch.autograd.backward], _as_it_is),
-        **dict.fromkeys(
-            [tensor.data.__set__, tensor._base.__get__, torch._C._nn._parse_to], _as_it_is
-        ),
+        **dict.fromkeys([tensor._base.__get__, torch._C._nn._parse_to], _as_it_is),
         tensor.cpu: _cpu,
+        tensor.data.__set__: _set_data,
         **dict.fromkeys([tensor.new_tensor, tensor.reshape_as], _on_its_own_side),
         tensor.register_hook: _hook,
         tensor.device.__get__: _device,

@@ -102,3 +102,8 @@ def test_a_recurrent_layer_trains_in_half_precision(kind):
     result.sum().backward()
     assert layer.weight_ih_l0.grad.dtype == FLOAT
     assert result.dtype == torch.float16 or KIND == "sim"
+
+
+def test_an_operator_that_only_a_gpu_has_in_half_precision():
+    pooled = functional.avg_pool3d(torch.ones(1, 2, 2, 2, dtype=HALF, device="cuda"), 2)
+    assert (pooled.dtype, pooled.item()) == (HALF, 1)

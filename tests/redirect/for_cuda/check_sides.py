@@ -143,12 +143,22 @@ def test_a_result_is_on_the_side_of_its_inputs(work, make):
         lambda: nn.utils.rnn.pack_padded_sequence(card(), [2, 1]).batch_sizes,
         lambda: nn.utils.rnn.pack_padded_sequence(card(), [2, 1]).cpu().data,
         lambda: torch.rand(1, generator=torch.random.default_generator),
+        lambda: card().type(torch.Tensor),
         lambda: saved_and_loaded(card(), map_location="cpu"),
         lambda: next(iter(torch.utils.data.DataLoader([host()]))),
     ],
 )
 def test_what_is_on_the_host(make):
     assert not make().is_cuda
+
+
+@not_on("xla", "torch replaces its parameters")
+def test_a_moved_model_gets_a_copy_of_its_gradients():
+    model = nn.Linear(2, 1).cuda()
+    model(card()).sum().backward()
+    before = model.bias.grad.detach()
+    model.cpu().bias.grad.zero_()
+    assert (before.is_cuda, before.item(), model.bias.grad.is_cuda) == (True, 2, False)
 
 
 def test_the_devices_are_compared_as_cudas():
