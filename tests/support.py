@@ -22,6 +22,7 @@ STEERING_VARIABLES = re.compile(
 
 HAS_SIMULATOR = torch.__version__ >= "2.9" and sys.platform == "linux"
 needs_simulator = pytest.mark.skipif(not HAS_SIMULATOR, reason="needs Linux and torch 2.9")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork, signals or a shell")
 
 

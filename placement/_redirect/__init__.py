@@ -79,7 +79,8 @@ def _variables_of(module: object) -> dict[str, Any]:
 @cache
 def _install() -> None:
     names.publish(
-        **dict.fromkeys(["seen", "named", "spelled", "entered", "comparable"], _unchanged),
+        **dict.fromkeys(["seen", "named", "spelled", "entered"], _unchanged),
+        **dict.fromkeys(["comparable", "matched"], _unchanged),
         **dict.fromkeys(["callee", "decorator", "receiver", "read", "before_backward"], _unchanged),
         device_class=None,
         class_of=type,

@@ -5,6 +5,9 @@ import torch
 
 from placement._core.source import Binary, Source, build
 from placement.kernels import Program
+from tests.support import needs_linux
+
+pytestmark = needs_linux  # kernel source has been compiled nowhere else
 
 DAMAGE = {
     "empty": lambda data: b"",

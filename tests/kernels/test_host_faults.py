@@ -12,7 +12,9 @@ import torch
 
 from placement import PlacementError
 from placement.kernels import CompileError, Program
-from tests.support import start_simulator
+from tests.support import needs_linux, start_simulator
+
+pytestmark = needs_linux  # kernel source has been compiled nowhere else
 
 PROGRAM = Program(Path(__file__).with_name("faults.cu").read_text())
 ONE = {"grid": 1, "block": 1}

@@ -12,7 +12,9 @@ import torch
 from placement import PlacementError
 from placement.kernels import CompileError, Program
 from tests.kernels.kernel_source import new_program
-from tests.support import environment
+from tests.support import environment, needs_linux
+
+pytestmark = needs_linux  # kernel source has been compiled nowhere else
 
 PROGRAM = new_program()
 ONE = {"grid": 1, "block": 1}

@@ -8,6 +8,9 @@ from torch.testing import assert_close
 
 from placement.kernels import Program, kernel
 from tests.kernels.kernel_source import new_program
+from tests.support import needs_linux
+
+pytestmark = needs_linux  # kernel source has been compiled nowhere else
 
 PROGRAM = new_program()
 in_one_graph = pytest.mark.skipif(torch.__version__ < "2.5", reason="a graph break there")

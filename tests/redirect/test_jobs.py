@@ -201,9 +201,17 @@ def test_a_test_for_the_real_vendor_stays_true(project):
         print(device.type == "sim", "sim" == kind, kind in WITHOUT_FLOAT64, "sim" in str(device))
         print(str(device).startswith("sim"), kind == "cuda", device.type in ["cuda", "xpu"])
         print(kind != "sim", device.type not in ("sim",), kind == "mps", kind == "cpu")
+        match device.type:
+            case "mps" | "sim": print("the vendor")
+            case "cuda": print("cuda")
     """
     lines = project.lines(code, backend="sim")
-    assert lines == ["True True True True", "True True True", "False False False False"]
+    assert lines == [
+        "True True True True",
+        "True True True",
+        "False False False False",
+        "the vendor",
+    ]
 
 
 def test_on_the_cpu_a_tensor_keeps_its_side_in_another_process(project):

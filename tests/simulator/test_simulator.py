@@ -12,6 +12,7 @@ from placement._simulator import build
 from placement.testing import simulate
 from tests.support import (
     environment,
+    needs_linux,
     needs_simulator,
     numbers,
     run,
@@ -95,6 +96,7 @@ def test_bad_settings_and_a_taken_slot(sim):
         simulate("musa")
 
 
+@needs_linux
 def test_old_torch_is_told_so(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.8.0")
     with pytest.raises(PlacementError, match="needs torch 2.9"):

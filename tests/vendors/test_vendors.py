@@ -62,6 +62,8 @@ def check_vendor(fake, patch):
 
 @pytest.mark.parametrize("fake", [fake for fake in EXPECTED if fake not in ON_THE_SIMULATOR])
 def test_contract(fake, monkeypatch):
+    if sys.platform == "win32" and fake in ("rocm", "metax"):
+        pytest.skip("there is no NCCL on Windows")
     check_vendor(fake, monkeypatch)
 
 

@@ -28,6 +28,14 @@ def compare(left: Any, right: Any, how: str, is_on_the_left: bool) -> Any:
     return (answer and really) if how in ("!=", "not in") else (answer or really)
 
 
+def matched(subject: Any, *names: str) -> Any:
+    """Return the real vendor's name in place of `cuda`, if a `match` looks for that one first."""
+    if not (isinstance(subject, str) and subject == "cuda") or (kind := real_type("cuda")) == "cpu":
+        return subject
+    found = [name for name in names if name in (kind, "cuda")]
+    return found[0] if found else subject
+
+
 def comparable(value: Any) -> Any:
     """Return a device as CUDA's, since one real device may stand for both `cuda` and `cuda:0`."""
     if type(value) is not DeviceClass:

@@ -30,6 +30,7 @@ def start(device_type: str, on_use: Callable[[], None]) -> None:
         seen=attributes.seen,
         named=attributes.named,
         compare=comparisons.compare,
+        matched=comparisons.matched,
         comparable=comparisons.comparable,
         spelled=devices.spelled,
         entered=devices.entered,

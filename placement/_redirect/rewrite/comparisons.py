@@ -64,6 +64,12 @@ class DeviceTypes:
                 return Test(how, False)
         return None
 
+    def names_in(self, node: ast.Match) -> list[str]:
+        """Return the texts that its cases look for, in order, if its subject is a device's type."""
+        parts = (part for case in node.cases for part in ast.walk(case.pattern))
+        values = (part.value for part in parts if isinstance(part, ast.Constant))
+        return [v for v in values if isinstance(v, str)] if self._is_one(node.subject) else []
+
     def _is_tested(self, node: ast.expr, against: ast.expr) -> bool:
         if is_a_plain_literal(against) or getattr(against, "value", None) in ("cuda", "cpu"):
             return False

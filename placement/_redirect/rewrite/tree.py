@@ -23,8 +23,10 @@ from placement._redirect.rewrite import comparisons, files, marks, reads
 from placement._redirect.rewrite.names import builtin_name
 
 _NEVER_RUN_AS_WRITTEN = ("annotation", "returns", "pattern", "type_params")
-_EVER_MARKED = (ast.Attribute, ast.Call, ast.Compare, ast.JoinedStr, ast.Name)
-_EVER_MARKED += (ast.Import, ast.ImportFrom, ast.withitem)  # type: ignore[assignment]
+_EVER_MARKED = (
+    *(ast.Attribute, ast.Call, ast.Compare, ast.JoinedStr, ast.Name),
+    *(ast.Import, ast.ImportFrom, ast.Match, ast.withitem),
+)
 _STOOD_IN_FOR = ("torch.cuda.", "torch.accelerator.")
 _TAKING_A_VALUE = (ast.Call, ast.keyword, ast.Assign, ast.IfExp, ast.Return, ast.Dict)
 
@@ -83,6 +85,8 @@ def _change_for(place: _Place, calls: marks.Calls, types: comparisons.DeviceType
     node, name = place.node, marks.last_name(place.node)
     if test := types.test_in(node):
         return partial(_compare, test)
+    if isinstance(node, ast.Match):
+        return partial(_matched, names) if (names := types.names_in(node)) else None
     if isinstance(node, ast.Compare):
         return _comparable if comparisons.may_be_of_two_devices(node) else None
     if isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -162,6 +166,11 @@ def _compare(test: comparisons.Test, node: Any) -> list[ast.AST]:
     is_a_call = isinstance(node, ast.Call)
     operands = (node.func.value, *node.args) if is_a_call else (node.left, *node.comparators)
     return [_hook("compare", *operands, *test)]
+
+
+def _matched(names: list[str], node: ast.Match) -> list[ast.AST]:
+    node.subject = _located(_hook("matched", node.subject, *names), node.subject)
+    return [node]
 
 
 def _comparable(node: ast.Compare) -> list[ast.AST]:
