@@ -17,7 +17,16 @@ from torch.compiler import is_dynamo_compiling
 from placement._core.imports import after_import
 from placement._core.visibility import entries_of
 from placement._redirect.hardware import Hardware
-from placement._redirect.host import autocast, fast_paths, generators, halves, mode, saved, scripts
+from placement._redirect.host import (
+    autocast,
+    custom,
+    fast_paths,
+    generators,
+    halves,
+    mode,
+    saved,
+    scripts,
+)
 from placement._redirect.host.sides import CARD, HOST, put, side_of
 
 if TYPE_CHECKING:
@@ -37,7 +46,7 @@ def _the_cpu() -> Cpu:
     for each in gc.get_objects():
         if issubclass(type(each), Tensor):
             put(each, HOST)
-    for part in (generators, autocast, saved, scripts, fast_paths, mode):
+    for part in (generators, autocast, custom, saved, scripts, fast_paths, mode):
         part.start()
     after_import("torch._dynamo", lambda _: import_module(f"{__package__}.graphs").start())
     return Cpu()

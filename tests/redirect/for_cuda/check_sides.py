@@ -58,6 +58,16 @@ def given_to_a_hook(make):
     return given[0]
 
 
+def given_to_a_custom_backward(make):
+    class Noting(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, gradient: given.append(gradient * 1) or gradient)
+
+    given = []
+    (Noting.apply(make().requires_grad_()) * 2).cuda().sum().backward()
+    return given[0]
+
+
 def doubled(x: torch.Tensor) -> torch.Tensor:
     return x * 2
 
@@ -108,6 +118,7 @@ KEEPING_THE_SIDE = [
         torch.nested.as_nested_tensor([host()], layout=torch.jagged).to(make().device).values()
     ),
     given_to_a_hook,
+    given_to_a_custom_backward,
     gradient_of,
     in_a_hook,
     stepped,
