@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from placement._core.origin import origin_of
 from placement._core.render import Table, as_text, format_bytes
 from placement._job.blame import blamed
 from placement._job.job import Job
@@ -61,12 +62,15 @@ def report(job: Job) -> str:
         f"placement: the work ran on {'; '.join(devices) or 'no device'}.",
         f"Redirected packages: {packages or 'none'}.",
     ]
-    rows = [
-        [f"{file.removeprefix(job.directory + os.sep)}:{line}", what]
-        for file, line, what in sorted(found["change"])
-    ]
+    rows = [[f"{_short(file, job)}:{line}", what] for file, line, what in sorted(found["change"])]
     changes = as_text(Table(("line", "change"), rows)) if rows else "Nothing was changed."
     return "\n".join([*lines, changes])
+
+
+def _short(file: str, job: Job) -> str:
+    """A library's own line is listed where none of the user's has called it, as in its threads."""
+    module = origin_of(file).module
+    return f"{module.replace('.', '/')}.py" if module else file.removeprefix(job.directory + os.sep)
 
 
 def _read(job: Job) -> dict[str, set[tuple[Any, ...]]]:

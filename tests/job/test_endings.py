@@ -35,12 +35,13 @@ def started(project, first, code, **options):
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_a_signal_arrives_once(name, send, first, project):
     code = f"""
-        import signal, sys
+        import os, signal, sys, time
         seen = []
-        signal.signal(signal.{name}, lambda *_: (seen.append(1), print("got", flush=True)))
+        signal.signal(signal.{name}, lambda *_: (seen.append(1), os.write(1, b"got\\n")))
         signal.signal(signal.SIGUSR1, lambda *_: sys.exit(10 + len(seen)))
-        print("ready", flush=True)
-        input()
+        os.write(1, b"ready\\n")
+        for _ in range(6000):  # one long wait could start just after the signal, and miss it
+            time.sleep(0.01)
     """
     process, _ = started(project, first, code)
     getattr(os, send)(process.pid, getattr(signal, name))

@@ -20,7 +20,7 @@ def compile_for_the_vendor(function: Callable[..., Any], /, *arguments: Any, **o
     backend, is_own = target.backend, is_asked_by_the_program()
     vendors = target.hardware.compile_options(backend, options, is_own)
     if vendors and options.get("backend", "inductor") in _FOR_CUDA:
-        notes.change(f"torch.compile has the options {vendors}")
+        notes.change(f"torch.compile uses {vendors.get('backend', 'no compiler')}")
         # A mode and options are inductor's.
         kept = {name: value for name, value in options.items() if name not in _OF_INDUCTOR}
         options = {**vendors, **kept} | {n: vendors[n] for n in _DECIDING if n in vendors}

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import torch
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from placement._redirect.host import mode
@@ -14,9 +15,16 @@ from placement._redirect.host.sides import CARD, side_of
 
 __tracebackhide__ = True
 
+_OURS = "_placement_has_torch_function"
+
 
 def start() -> None:
-    surround(torch.overrides, "has_torch_function", _has_torch_function)
+    # Only these three are given ours, since both compilers know torch's function by its identity.
+    setattr(torch.overrides, _OURS, _has_torch_function)
+    for layer in (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer):
+        code = layer.forward.__code__
+        names = (_OURS if name == "has_torch_function" else name for name in code.co_names)
+        layer.forward.__code__ = code.replace(co_names=tuple(names))
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.optim."):
             step = f"_single_tensor_{name.rpartition('.')[2]}"
@@ -24,8 +32,9 @@ def start() -> None:
                 surround(module, step, _step)
 
 
-def _has_torch_function(ask: Any, tensors: Any) -> Any:
+def _has_torch_function(tensors: Any) -> Any:
     """torch's transformer layers ask it. Their fast path gives zeros for padding, so it matters."""
+    ask = torch.overrides.has_torch_function
     if is_dynamo_compiling() or torch.is_autocast_enabled("cpu"):  # CUDA's closes that path
         return ask(tensors)
     return mode.without(ask, tensors)

@@ -37,7 +37,13 @@ def call(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
     if is_cast and _are_all_the_hosts(arguments):
         dtype, is_enabled = torch.get_autocast_dtype(SPARE), torch.is_autocast_enabled(SPARE)
         with torch.autocast("cpu", dtype, is_enabled):
-            return function(*arguments, **options)
+            return _as_written(function, arguments, options)
+    return _as_written(function, arguments, options)
+
+
+def _as_written(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    if getattr(function, "__name__", "") == "unflatten":  # its `super()` is not traced
+        return arguments[0].unflatten(*arguments[1:], **options)
     return function(*arguments, **options)
 
 

@@ -61,6 +61,8 @@ STEPS = [
     lambda x: with_autocast(x)[0],
     lambda x: with_autocast(x)[1],
     aliased,
+    lambda x: (1 - x) ** 2 // 1,
+    lambda x: x.unflatten(0, (1, 2)),
 ]
 
 
@@ -162,3 +164,13 @@ def test_attention_with_only_one_of_cudas_kernels(is_compiled):
 
     attend = torch.compile(attend, backend="eager") if is_compiled else attend
     assert attend(torch.ones(1, 1, 8, 8, device="cuda")).mean().item() == 1
+
+
+@not_on("xla", "TorchScript cannot take its weights")
+def test_torchs_transformer_is_scripted_and_compiled():
+    layer, x = nn.TransformerEncoderLayer(4, 2, 8).cuda().eval(), torch.ones(2, 1, 4).cuda()
+    for compiled in (
+        torch.jit.script(layer),
+        torch.compile(layer, backend="eager", fullgraph=True),
+    ):
+        torch.testing.assert_close(compiled(x), layer(x))
