@@ -15,12 +15,18 @@ _OF_NO_CUDA = re.compile(r"compiled with CUDA|NVIDIA driver|No CUDA GPUs|on a CU
 def name_an_option(error: BaseException) -> None:
     """Add the option to the message, if the error or its first cause was raised in a library."""
     chain = [error]
-    while (cause := chain[-1].__cause__) and not any(cause is each for each in chain):
+    while (cause := _cause_of(chain[-1])) and not any(cause is each for each in chain):
         chain.append(cause)
     said = "".join([str(error), *getattr(error, "__notes__", ())])
     remedy = next(filter(None, map(_remedy, reversed(chain))), None)
     if remedy and remedy not in said:
         add_to_message(error, remedy)
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    """A library may put an error of its own in the place of another library's."""
+    is_replaced = _remedy(error) and not error.__suppress_context__
+    return error.__cause__ or (error.__context__ if is_replaced else None)
 
 
 def _remedy(error: BaseException) -> str | None:

@@ -15,11 +15,11 @@ __tracebackhide__ = True
 
 
 def start() -> None:
-    original = vars(Function)["apply"].__func__
+    original = vars(Function)["apply"]  # a class method, in Python or in C
 
-    @wraps(original)
+    @wraps(Function.apply)
     def apply(kind: Any, /, *arguments: Any, **options: Any) -> Any:
-        result = original(kind, *arguments, **options)
+        result = original.__get__(None, kind)(*arguments, **options)
         if not is_dynamo_compiling():
             for each in result if isinstance(result, tuple) else (result,):
                 if type(each) is Tensor and each.grad_fn and side_of(each) is HOST:

@@ -27,7 +27,7 @@ _OPERATORS = """mm addmm bmm baddbmm addbmm _convolution convolution_backward
 PRODUCTS = """linear bilinear matmul __matmul__ __rmatmul__ mm addmm bmm baddbmm addbmm einsum
     tensordot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d lstm gru
     rnn_tanh rnn_relu scaled_dot_product_attention multi_head_attention_forward"""
-_NO_KERNEL = re.compile(r"(not implemented for '|[Uu]nsupported dtype )(Half|BFloat16)")
+_NO_KERNEL = re.compile(r"(not implemented for '|[Uu]nsupported dtype |of type: )(Half|BFloat16)")
 _HALVES = (torch.float16, torch.bfloat16)
 _FEW_ROWS = 8  # for these, converting the weights takes longer than the product
 

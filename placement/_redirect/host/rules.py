@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -126,10 +126,18 @@ def _crossed(source: Tensor, moved: Tensor, side: torch.device) -> Tensor:
     """`moved` is what torch has made of `source`, which it takes to be there already."""
     if not isinstance(moved, Tensor) or not moved.is_cpu:
         return moved
-    if side_of(source) is not side and (moved is source or storage_of(moved) is storage_of(source)):
-        moved = moved.to(copy=True)
+    if (origin := side_of(source)) is not side:
+        if moved is source or storage_of(moved) is storage_of(source):
+            moved = moved.to(copy=True)
+        if moved.grad_fn is not None:
+            moved.grad_fn.register_hook(partial(_cross_back, origin))
     put(moved, side)
     return moved
+
+
+def _cross_back(side: torch.device, gradients: Any, _: Any) -> Any:
+    """The gradient of a move is a move too, or both sides would hold one tensor."""
+    return tuple(each if each is None else put(each.clone(), side) for each in gradients)
 
 
 def _to(function: Any, arguments: Any, options: Any) -> Any:

@@ -19,6 +19,14 @@ _uses_the_card: dict[str, bool] = {}
 def start() -> None:
     surround(torch._C.ScriptFunction, "__call__", _call)
     surround(torch._C.ScriptMethod, "__call__", _call)
+    surround(torch.jit.RecursiveScriptModule, "__deepcopy__", _copy)
+
+
+def _copy(copy: Any, module: Any, memo: Any) -> Any:
+    made = copy(module, memo)
+    for new, old in zip(made.state_dict().values(), module.state_dict().values(), strict=True):
+        put(new, side_of(old))
+    return made
 
 
 def _call(call: Any, script: Any, *arguments: Any, **options: Any) -> Any:
@@ -47,7 +55,8 @@ def _is_the_cards(script: Any) -> bool:
 
 def _first_weights(module: Any) -> list[torch.Tensor]:
     classes: Any = torch._C
-    for _, weight in classes.ParameterDict(module).items():
-        return [weight]
+    for table in (classes.ParameterDict, classes.BufferDict):
+        for _, weight in table(module).items():
+            return [weight]
     children = (_first_weights(child) for _, child in classes.ModuleDict(module).items())
     return next(filter(None, children), [])

@@ -117,6 +117,7 @@ KEEPING_THE_SIDE = [
     lambda make: (
         torch.nested.as_nested_tensor([host()], layout=torch.jagged).to(make().device).values()
     ),
+    lambda make: copy.deepcopy(torch.jit.script(nn.Linear(2, 2).to(make().device))).weight,
     given_to_a_hook,
     given_to_a_custom_backward,
     gradient_of,
@@ -170,6 +171,13 @@ def test_a_moved_model_gets_a_copy_of_its_gradients():
     before = model.bias.grad.detach()
     model.cpu().bias.grad.zero_()
     assert (before.is_cuda, before.item(), model.bias.grad.is_cuda) == (True, 2, False)
+
+
+def test_a_gradient_is_copied_on_its_way_back_through_a_move():
+    x, y = host().requires_grad_(), card().requires_grad_()
+    of_x, of_y = torch.autograd.grad(((x.cuda() + y) * 2).sum(), (x, y))
+    of_x.zero_()
+    assert (of_x.is_cuda, of_y.is_cuda, of_y.sum().item()) == (False, True, 8)
 
 
 def test_the_devices_are_compared_as_cudas():
