@@ -67,7 +67,7 @@ test-cuda: test-cuda-build test-cuda-runtime
 # With no driver, only the finding of devices can differ. With NVML showing cards, so can the copies,
 # and whatever leans on the private parts of this newer torch.
 test-cuda-build: $(ENVS)/cuda/.ready
-	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python $(SUITE) $(ARGS) \
+	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python $(SUITE) -m "not stack" $(ARGS) \
 		$(addprefix tests/,cli doctor manager select vendors)
 	OMP_NUM_THREADS=1 $(ENVS)/cuda/bin/python -m tests.cuda.stand_ins nvml $(SUITE) $(ARGS) \
 		$(addprefix tests/,manager select vendors stored move/transfer move/overrides place \

@@ -134,6 +134,7 @@ if sys.argv[0] == "-c":
 
 
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.slow
 def test_the_warning_and_the_doctor_give_the_same_cause_and_remedy(name, host, monkeypatch):
     hardware, build, variables, cause, remedy = FAULTS[name]
     hardware(host)
@@ -238,6 +239,7 @@ def test_the_doctor_computes_on_each_device_and_minds_the_required_backend(host,
 
 
 @pytest.mark.parametrize(("failure", "named"), [("missing", "133259"), ("blind", "186516")])
+@pytest.mark.slow
 def test_a_count_that_fails_on_rocm_does_not_mean_the_cpu(failure, named, host, monkeypatch):
     stacks.rocm_that_cannot_count(monkeypatch, failure)
     assert get_device(1) == torch.device("cuda:1")

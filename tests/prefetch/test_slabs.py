@@ -231,6 +231,7 @@ MANY_LARGE_TENSORS = {
 
 
 @pytest.mark.parametrize("kind", MANY_LARGE_TENSORS)
+@pytest.mark.slow
 def test_a_batch_may_have_more_large_tensors_than_there_are_files(kind):
     hard = "resource.getrlimit(resource.RLIMIT_NOFILE)[1]" if "collate_fn" in kind else 400
     output = run_code(f"""

@@ -69,6 +69,7 @@ def test_contract(fake, monkeypatch):
 
 @needs_simulator
 @pytest.mark.parametrize("fake", ON_THE_SIMULATOR)
+@pytest.mark.slow
 def test_contract_with_real_tensors(fake):
     output = run_code(f"""
         import pytest
