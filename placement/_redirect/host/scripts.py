@@ -19,7 +19,7 @@ _uses_the_card: dict[str, bool] = {}
 def start() -> None:
     surround(torch._C.ScriptFunction, "__call__", _call)
     surround(torch._C.ScriptMethod, "__call__", _call)
-    surround(torch.jit.RecursiveScriptModule, "__deepcopy__", _copy)
+    surround(torch.jit._script.RecursiveScriptModule, "__deepcopy__", _copy)
 
 
 def _copy(copy: Any, module: Any, memo: Any) -> Any:
