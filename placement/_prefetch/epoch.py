@@ -70,3 +70,6 @@ class Epoch(Generic[_Batch]):
     def __setattr__(self, name: str, value: object) -> None:
         is_ours = name in Epoch.__slots__
         object.__setattr__(self, name, value) if is_ours else setattr(self._source, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._source, name)

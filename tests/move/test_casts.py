@@ -479,3 +479,48 @@ def test_a_records_tensors_beside_a_model_keep_their_dtype(device_or_meta):
     sampler = types.SimpleNamespace(net=nn.Linear(1, 1), steps=numbers())
     moved = to_device(sampler, device_or_meta, dtype=HALF)
     assert (moved.net.weight.dtype, moved.steps.dtype) == (HALF, SINGLE)
+
+
+def time_step():
+    return torch.tensor([999.0])
+
+
+Held = collections.namedtuple("Held", "net step")
+
+
+@pytest.mark.parametrize("hold", [lambda t: [t], lambda t: {0: t}, lambda t: (t,)])
+def test_a_childs_cast_is_undone_inside_its_containers_too(hold, device):
+    class Child(nn.Linear):
+        def to(self, *arguments, **options):
+            self.steps = hold(self.steps[0].to(self.weight))
+            return self
+
+    child = Child(1, 1)
+    child.steps = hold(time_step())
+    to_device(nn.Sequential(child), device, dtype=torch.bfloat16)
+    assert (child.steps[0].item(), child.steps[0].device) == (999, device)
+
+
+def test_a_named_tensor_is_kept_though_an_own_method_goes_through_a_wider_dtype(device):
+    class Widening:
+        def to(self, device, dtype=None):
+            self.steps = [self.steps[0].double().to(device, dtype)]
+            return self
+
+    owner = Widening()
+    owner.steps = [time_step()]
+    (step,) = to_device(owner, device, dtype=torch.bfloat16, keep_dtype="steps").steps
+    assert (step.item(), step.dtype) == (999, torch.float32)
+
+
+def test_a_table_that_is_a_view_and_also_a_buffer_keeps_its_dtype(device):
+    model = nn.Module()
+    model.table = time_step().unsqueeze(1)
+    model.register_buffer("cached", model.table[None])
+    to_device(model, device, dtype=torch.bfloat16)
+    assert (model.table.item(), model.cached.dtype) == (999, torch.bfloat16)
+
+
+def test_what_a_named_tuple_holds_beside_a_model_keeps_its_dtype(device):
+    moved = to_device(Held(nn.Linear(1, 1), time_step()), device, dtype=torch.bfloat16)
+    assert (moved.step.item(), moved.net.weight.dtype) == (999, torch.bfloat16)

@@ -50,7 +50,7 @@ def _is_a_table(view: Member, base: Member) -> bool:
 
     That is how a noise schedule or a rotary embedding keeps its float32 original.
     """
-    is_the_original = view.tensor is base.tensor or view.tensor._base is None
+    is_the_original = view.tensor._base is not base.tensor
     is_all_of_it = view.layout.size == base.layout.size
     return is_the_original and is_all_of_it and not isinstance(base.tensor, Parameter)
 

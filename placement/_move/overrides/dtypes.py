@@ -1,39 +1,48 @@
-"""Gives a module's tensors their dtypes back, after an own method that was not to cast them."""
+"""Gives tensors their dtypes back, after an own method that was not to cast them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from placement._core.torch_facts import have_equal_values
 from placement._move.goal import Goal
 from placement._move.parameters import give_data
 from placement._walk.graph import registered_in
+from placement._walk.type_info import RECORD, TYPES
+
+_MAX_DEPTH = 8
+_OF_TORCH = frozenset([*Module.__annotations__, "_flat_weights", "_flat_weight_refs"])
+_Path = tuple[Any, ...]
 
 
 class DtypesBefore:
     """Made before the method runs. Its casts are left to work, since it may compute with them."""
 
-    def __init__(self, module: Module, is_kept: Callable[[Tensor], bool]) -> None:
+    def __init__(self, owner: Any, is_kept: Callable[[Tensor], bool]) -> None:
+        self._owner = owner
         self._saved = [
-            (part, name, tensor.data, tensor.grad.data if _has_a_gradient(tensor) else None)
-            for part in module.modules()
-            for name, tensor in _tensors_of(part).items()
+            (part, path, tensor.data, tensor.grad.data if _has_a_gradient(tensor) else None)
+            for part in (owner.modules() if isinstance(owner, Module) else [owner])
+            for path, tensor in _tensors_in(part, (), set())
             if is_kept(tensor) and not torch.nn.parameter.is_lazy(tensor)
             if tensor.is_floating_point()
         ]
 
-    def restore(self, goal: Goal) -> None:
-        for part, name, old, old_grad in self._saved:
-            new = _tensors_of(part).get(name)
-            if new is None or (data := _in_its_old_dtype(old, new, goal)) is None:
+    def restore(self, goal: Goal, result: Any = None) -> None:
+        """`result` takes the owner's place, where the method has returned a new one."""
+        for part, path, old, old_grad in self._saved:
+            part = result if part is self._owner and type(result) is type(part) else part
+            new = reduce(lambda holder, key: _parts_of(holder).get(key), path, part)
+            if not isinstance(new, Tensor) or (data := _in_its_old_dtype(old, new, goal)) is None:
                 continue
-            if name not in part._parameters:
-                (part._buffers if name in part._buffers else vars(part))[name] = data
+            if not isinstance(new, Parameter):
+                _put(part, path, data)
                 continue
             grad, new.grad = new.grad, None
             if give_data(new, data) and grad is not None:
@@ -42,9 +51,41 @@ class DtypesBefore:
             new.grad = grad
 
 
-def _tensors_of(module: Module) -> dict[str, Any]:
-    plain = {name: each for name, each in vars(module).items() if issubclass(type(each), Tensor)}
-    return plain | dict(registered_in(module))
+def _parts_of(holder: Any) -> dict[Any, Any]:
+    if isinstance(holder, (list, tuple)):
+        return dict(enumerate(holder))
+    if isinstance(holder, dict):
+        return holder
+    attributes = getattr(holder, "__dict__", {})
+    if not isinstance(holder, Module):
+        return attributes
+    plain = {name: each for name, each in attributes.items() if name not in _OF_TORCH}
+    return plain | dict(registered_in(holder))
+
+
+def _tensors_in(holder: Any, path: _Path, seen: set[int]) -> Iterator[tuple[_Path, Tensor]]:
+    """Yield those that it holds itself, or in its containers and records."""
+    seen.add(id(holder))
+    for key, part in list(_parts_of(holder).items()):
+        if issubclass(type(part), Tensor):
+            yield (*path, key), part
+        elif TYPES[type(part)].kind == RECORD and id(part) not in seen and len(path) < _MAX_DEPTH:
+            yield from _tensors_in(part, (*path, key), seen)
+
+
+def _put(holder: Any, path: _Path, tensor: Tensor) -> Any:
+    """Return the holder with the tensor in that place. Only a tuple is made anew."""
+    key, rest = path[0], path[1:]
+    value = _put(_parts_of(holder)[key], rest, tensor) if rest else tensor
+    if isinstance(holder, tuple):
+        items = (*holder[:key], value, *holder[key + 1 :])
+        return getattr(type(holder), "_make", type(holder))(items)
+    if isinstance(holder, (list, dict)):
+        holder[key] = value
+    else:
+        is_a_buffer = isinstance(holder, Module) and key in holder._buffers
+        (holder._buffers if is_a_buffer else vars(holder))[key] = value
+    return holder
 
 
 def _has_a_gradient(tensor: Any) -> bool:

@@ -9,6 +9,7 @@ from weakref import finalize, getweakrefs, ref
 
 from placement._move.overrides import calls
 from placement._move.overrides.converter import Converter
+from placement._move.overrides.dtypes import DtypesBefore
 from placement._move.overrides.intercept import InterceptTo
 from placement._move.overrides.lineage import KeepParameters, Lineage
 from placement._move.overrides.scratch import ScratchCopies
@@ -72,7 +73,10 @@ class ObjectsWithTo:
             converter.copier.non_blocking and goal.device == converter.copier.target.torch_device
         )
         goal = goal if _takes_dtype(original) else goal.uncast()
+        named = DtypesBefore(copy, converter.named.__contains__) if converter.named else None
         result = calls.call_to(copy, original, goal, non_blocking, watching)
+        if named:
+            named.restore(converter.goal, result)
         return copy if result is None else result
 
     def to_cast(self, results: Replacements) -> list[ResultsToCast]:

@@ -47,7 +47,8 @@ def passed_by(graph: Graph, owners: Things = NOTHING) -> Things:
     reached = graph.reached_by_torch()
     if not reached or len(graph.objects) == len(reached):
         return NOTHING
-    holders = (each for each in graph.above(graph.modules) if not TYPES[type(each)].container)
+    around = graph.above(graph.modules)
+    holders = (each for each in around if field_names(each) or not TYPES[type(each)].container)
     owning = [each for each in holders if each in owners or TYPES[type(each)].kind == RECORD]
     owning = [each for each in owning if graph.owner_of(each) is None]
     held = graph.below([*graph.modules, *owning]) - [*reached, *owning]
