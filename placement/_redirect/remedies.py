@@ -18,9 +18,13 @@ def name_an_option(error: BaseException) -> None:
     while (cause := _cause_of(chain[-1])) and not any(cause is each for each in chain):
         chain.append(cause)
     said = "".join([str(error), *getattr(error, "__notes__", ())])
-    remedy = next(filter(None, map(_remedy, reversed(chain))), None)
-    if remedy and remedy not in said:
-        add_to_message(error, remedy)
+    # An error that was being handled may be the real one, or a harmless probe. So both are named.
+    candidates = [
+        each for each in reversed(chain) if each.__cause__ is None or not _remedy(chain[-1])
+    ]
+    for remedy in dict.fromkeys(filter(None, map(_remedy, candidates))):
+        if remedy not in said:
+            add_to_message(error, remedy)
 
 
 def _cause_of(error: BaseException) -> BaseException | None:

@@ -14,6 +14,7 @@ from placement._core.torch_facts import have_equal_values
 from placement._move.goal import Goal
 from placement._move.parameters import give_data
 from placement._walk.graph import registered_in
+from placement._walk.identity import IdentityDict
 from placement._walk.type_info import RECORD, TYPES
 
 _MAX_DEPTH = 8
@@ -27,7 +28,7 @@ class DtypesBefore:
     def __init__(self, owner: Any, is_kept: Callable[[Tensor], bool]) -> None:
         self._owner = owner
         self._saved = [
-            (part, path, tensor.data, tensor.grad.data if _has_a_gradient(tensor) else None)
+            (part, path, tensor.data, _gradient_of(tensor))
             for part in (owner.modules() if isinstance(owner, Module) else [owner])
             for path, tensor in _tensors_in(part, (), set())
             if is_kept(tensor) and not torch.nn.parameter.is_lazy(tensor)
@@ -36,13 +37,14 @@ class DtypesBefore:
 
     def restore(self, goal: Goal, result: Any = None) -> None:
         """`result` takes the owner's place, where the method has returned a new one."""
+        restored = IdentityDict[Tensor, Tensor]()  # so that one tensor under two names stays one
         for part, path, old, old_grad in self._saved:
             part = result if part is self._owner and type(result) is type(part) else part
             new = reduce(lambda holder, key: _parts_of(holder).get(key), path, part)
             if not isinstance(new, Tensor) or (data := _in_its_old_dtype(old, new, goal)) is None:
                 continue
             if not isinstance(new, Parameter):
-                _put(part, path, data)
+                _put(part, path, restored.setdefault(new, data))
                 continue
             grad, new.grad = new.grad, None
             if give_data(new, data) and grad is not None:
@@ -88,8 +90,8 @@ def _put(holder: Any, path: _Path, tensor: Tensor) -> Any:
     return holder
 
 
-def _has_a_gradient(tensor: Any) -> bool:
-    return tensor.is_leaf and tensor.grad is not None
+def _gradient_of(tensor: Tensor) -> Tensor | None:
+    return tensor.grad.data if tensor.is_leaf and tensor.grad is not None else None
 
 
 def _in_its_old_dtype(old: Tensor, new: Tensor, goal: Goal) -> Tensor | None:

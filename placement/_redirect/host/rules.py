@@ -196,11 +196,16 @@ def _set_data(function: Any, arguments: Any, options: Any) -> Any:
 
 
 def _gradients(function: Any, arguments: Any, options: Any) -> Any:
-    gradients = function(*arguments, **options)
-    for source, gradient in zip(arguments[1], gradients, strict=False):
-        if isinstance(source, Tensor):
-            put(gradient, side_of(source))
-    return gradients
+    pairs = zip(arguments[1], function(*arguments, **options), strict=True)
+    return tuple(_of(source, gradient) for source, gradient in pairs)
+
+
+def _of(source: Any, gradient: Any) -> Any:
+    """Compiled code may give the host the very tensor that it gives the card."""
+    if not (isinstance(source, Tensor) and isinstance(gradient, Tensor)):
+        return gradient
+    side = side_of(source)
+    return gradient if side_of(gradient) is side else put(gradient.clone(), side)
 
 
 def _on_its_own_side(function: Any, arguments: Any, options: Any) -> Any:

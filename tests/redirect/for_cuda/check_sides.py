@@ -173,9 +173,11 @@ def test_a_moved_model_gets_a_copy_of_its_gradients():
     assert (before.is_cuda, before.item(), model.bias.grad.is_cuda) == (True, 2, False)
 
 
-def test_a_gradient_is_copied_on_its_way_back_through_a_move():
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: torch.compile(f, backend="aot_eager")])
+@not_on("xla", "it has no storages")
+def test_a_gradient_is_copied_on_its_way_back_through_a_move(wrap):
     x, y = host().requires_grad_(), card().requires_grad_()
-    of_x, of_y = torch.autograd.grad(((x.cuda() + y) * 2).sum(), (x, y))
+    of_x, of_y = torch.autograd.grad((wrap(lambda x, y: x.cuda() + y)(x, y) * 2).sum(), (x, y))
     of_x.zero_()
     assert (of_x.is_cuda, of_y.is_cuda, of_y.sum().item()) == (False, True, 8)
 
