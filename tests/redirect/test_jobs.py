@@ -277,3 +277,9 @@ def test_a_program_that_only_asks_for_cuda_gives_plain_pythons_numbers(project):
     ours = project.run(code)
     assert ours.stdout == project.python("prog.py").stdout != ""
     assert UNUSED in ours.stderr
+
+
+@pytest.mark.parametrize("make", ["torch.tensor([1.0]", "torch.asarray(numpy.ones(1)"])
+def test_the_first_tensor_on_the_cpu_as_the_device_may_be_a_leaf(make, project):
+    code = f"import numpy, torch; x = {make}, device='cuda', requires_grad=True)\n"
+    assert project.lines(code + "print(x.is_leaf, x.is_cuda)") == ["True True"]

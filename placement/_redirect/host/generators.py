@@ -136,7 +136,7 @@ def _name_of(function: Any) -> str:
     return name.partition(".")[0]  # an operator's has its overload's
 
 
-def draw_on_the_host(function: Callable[..., Any], arguments: Any, options: Any) -> Any:
+def draw_on_the_host(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """Give it the host's generator where it takes one, which is safe beside other threads."""
     given = options.get("generator")
     if given is not None and given is not torch._C.default_generator:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +17,10 @@ from torch.nn import Parameter, functional
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._pytree import tree_leaves
 
-from placement._redirect.host import autocast, generators, halves
+from placement._redirect.host import autocast, generators, gradients, halves
 from placement._redirect.host.sides import (
     CARD,
     HOST,
-    MARK,
     any_is_the_cards,
     put,
     side_named,
@@ -37,7 +36,6 @@ _TRACERS = (
     *("torch._subclasses", "torch._export", "torch.export", "torch.fx", "torch._dynamo"),
     *("torch._inductor", "torch._functorch", "torch._prims", "torch._refs", "torch.onnx"),
 )
-_IS_SETTLED = "_placement_is_settled"
 _FACTS = "shape dtype ndim requires_grad layout is_sparse is_leaf grad_fn is_meta is_nested is_cuda"
 _QUESTIONS = """size dim numel stride is_contiguous is_floating_point is_complex item tolist __len__
     __hash__ element_size data_ptr untyped_storage __bool__ __float__ __int__ __index__"""
@@ -65,11 +63,7 @@ def _is_an_integer(value: Any) -> bool:
 
 def on_the_host(function: Any, arguments: Any, options: Any) -> Any:
     if generators.is_random(function):
-        function, arguments, options = (
-            generators.draw_on_the_host,
-            (function, arguments, options),
-            {},
-        )
+        function = partial(generators.draw_on_the_host, function)
     if torch._C._is_any_autocast_enabled():
         return autocast.on_the_host(function, *arguments, **options)
     return function(*arguments, **options)
@@ -114,7 +108,10 @@ def _from_data(function: Any, arguments: Any, options: Any) -> Any:
     made = function(*arguments, **{**options, "device": HOST})
     if is_here:
         return _crossed(data, made, side)
-    return _crossed(made, made, side) if side is CARD else put(made, HOST)
+    is_borrowed = (storage := storage_of(made)) is not None and not storage.resizable()
+    if side is CARD and is_borrowed:  # as from NumPy
+        made = made.detach().clone().requires_grad_(made.requires_grad)
+    return put(made, side)
 
 
 def _sparse(function: Any, arguments: Any, options: Any) -> Any:
@@ -130,14 +127,9 @@ def _crossed(source: Tensor, moved: Tensor, side: torch.device) -> Tensor:
         if moved is source or storage_of(moved) is storage_of(source):
             moved = moved.to(copy=True)
         if moved.grad_fn is not None:
-            moved.grad_fn.register_hook(partial(_cross_back, origin))
+            moved.grad_fn.register_hook(partial(gradients.cross_back, origin))
     put(moved, side)
     return moved
-
-
-def _cross_back(side: torch.device, gradients: Any, _: Any) -> Any:
-    """The gradient of a move is a move too, or both sides would hold one tensor."""
-    return tuple(each if each is None else put(each.clone(), side) for each in gradients)
 
 
 def _to(function: Any, arguments: Any, options: Any) -> Any:
@@ -179,48 +171,11 @@ def _keeping_its_side(function: Any, arguments: Any, options: Any) -> Any:
     return function(*arguments, **options)
 
 
-def _grad(function: Any, arguments: Any, options: Any) -> Any:
-    """A gradient is on its tensor's side as it is first read, and stays there."""
-    gradient = function(arguments[0])
-    storage = None if gradient is None else storage_of(gradient)
-    if storage is not None and not hasattr(storage, _IS_SETTLED):
-        vars(storage).update({MARK: side_of(arguments[0]) is HOST, _IS_SETTLED: True})
-    return gradient
-
-
-def _set_data(function: Any, arguments: Any, options: Any) -> Any:
-    """Read the gradient first, since the tensor may be changing sides without it."""
-    if arguments[0].is_leaf:
-        _grad(lambda tensor: tensor.grad, arguments, options)
-    return function(*arguments)
-
-
-def _gradients(function: Any, arguments: Any, options: Any) -> Any:
-    pairs = zip(arguments[1], function(*arguments, **options), strict=True)
-    return tuple(_of(source, gradient) for source, gradient in pairs)
-
-
-def _of(source: Any, gradient: Any) -> Any:
-    """Compiled code may give the host the very tensor that it gives the card."""
-    if not (isinstance(source, Tensor) and isinstance(gradient, Tensor)):
-        return gradient
-    side = side_of(source)
-    return gradient if side_of(gradient) is side else put(gradient.clone(), side)
-
-
 def _on_its_own_side(function: Any, arguments: Any, options: Any) -> Any:
     """`x.new_tensor(y)` is on the side of `x`, wherever `y` is."""
     if options.get("device") is not None:
         return on(options["device"], function, arguments, options)
     return put(function(*arguments, **options), side_of(arguments[0]))
-
-
-def _hook(function: Any, arguments: Any, options: Any) -> Any:
-    """A hook on the host's tensor is given a gradient that is the host's."""
-    tensor, hook = arguments[0], [*arguments, *options.values()][1]
-    if side_of(tensor) is CARD:
-        return function(tensor, hook)
-    return function(tensor, wraps(hook)(lambda gradient: hook(put(gradient, HOST))))
 
 
 def _with_lengths(function: Any, arguments: Any, options: Any) -> Any:
@@ -262,12 +217,12 @@ def _table() -> dict[Any, Rule]:
         **dict.fromkeys([tensor.set_, tensor.backward, torch.autograd.backward], _as_it_is),
         **dict.fromkeys([tensor._base.__get__, torch._C._nn._parse_to], _as_it_is),
         tensor.cpu: _cpu,
-        tensor.data.__set__: _set_data,
+        tensor.data.__set__: gradients.set_data,
         **dict.fromkeys([tensor.new_tensor, tensor.reshape_as], _on_its_own_side),
-        tensor.register_hook: _hook,
+        tensor.register_hook: gradients.add_hook,
         tensor.device.__get__: _device,
-        tensor.grad.__get__: _grad,
-        torch.autograd.grad: _gradients,
+        tensor.grad.__get__: gradients.read_grad,
+        torch.autograd.grad: gradients.compute,
     }
 
 

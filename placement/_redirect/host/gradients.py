@@ -1,0 +1,80 @@
+"""Gives each gradient its tensor's side, as it comes out of the backward pass into Python."""
+
+from __future__ import annotations
+
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
+
+from placement._redirect.host.sides import CARD, HOST, MARK, put, side_of, storage_of
+
+__tracebackhide__ = True
+
+
+_IS_SETTLED = "_placement_is_settled"
+
+
+def read_grad(function: Any, arguments: Any, options: Any) -> Any:
+    """A gradient is on its tensor's side as it is first read, and stays there."""
+    gradient = function(arguments[0])
+    storage = None if gradient is None else storage_of(gradient)
+    if storage is not None and not hasattr(storage, _IS_SETTLED):
+        vars(storage).update({MARK: side_of(arguments[0]) is HOST, _IS_SETTLED: True})
+    return gradient
+
+
+def set_data(function: Any, arguments: Any, options: Any) -> Any:
+    """Read the gradient first, since the tensor may be changing sides without it."""
+    if arguments[0].is_leaf:
+        read_grad(lambda tensor: tensor.grad, arguments, options)
+    return function(*arguments)
+
+
+def compute(function: Any, arguments: Any, options: Any) -> Any:
+    pairs = zip(arguments[1], function(*arguments, **options), strict=True)
+    return tuple(_of(source, gradient) for source, gradient in pairs)
+
+
+def _of(source: Any, gradient: Any) -> Any:
+    """Compiled code may give the host the very tensor that it gives the card."""
+    if not (isinstance(source, Tensor) and isinstance(gradient, Tensor)):
+        return gradient
+    side = side_of(source)
+    return gradient if side_of(gradient) is side else put(gradient.clone(), side)
+
+
+def add_hook(function: Any, arguments: Any, options: Any) -> Any:
+    """A hook on the host's tensor is given a gradient that is the host's."""
+    tensor, hook = arguments[0], [*arguments, *options.values()][1]
+    if side_of(tensor) is CARD:
+        return function(tensor, hook)
+    return function(tensor, wraps(hook)(lambda gradient: hook(put(gradient, HOST))))
+
+
+def cross_back(side: torch.device, gradients: Any, _: Any) -> Any:
+    """The gradient of a move is a move too, or both sides would hold one tensor."""
+    return tuple(each if each is None else put(each.clone(), side) for each in gradients)
+
+
+def start() -> None:
+    """A custom function on the host is to be given gradients that are the host's."""
+    original = vars(Function)["apply"]  # a class method, in Python or in C
+
+    @wraps(Function.apply)
+    def apply(kind: Any, /, *arguments: Any, **options: Any) -> Any:
+        result = original.__get__(None, kind)(*arguments, **options)
+        if not is_dynamo_compiling():
+            for each in result if isinstance(result, tuple) else (result,):
+                if type(each) is Tensor and each.grad_fn and side_of(each) is HOST:
+                    each.grad_fn.register_prehook(partial(_mark, each.output_nr))
+        return result
+
+    setattr(Function, "apply", classmethod(apply))  # noqa: B010 (it is a method to mypy)
+
+
+def _mark(position: int, gradients: Any) -> None:
+    put(gradients[position], HOST)
