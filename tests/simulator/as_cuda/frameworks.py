@@ -1,5 +1,6 @@
 """Trains in a framework with and without `prefetch`, on each rank of a launch, and saves it all."""
 
+import faulthandler
 import os
 import sys
 from functools import partial
@@ -173,6 +174,7 @@ RUNS = {
 }
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(300, exit=True)  # so that a hang says where each rank is
     package, home = sys.argv[1], Path(sys.argv[2])
     found = {
         name: [run(home / f"{name} {wrap.__name__}", wrap) for wrap in (as_it_is, prefetch)]
