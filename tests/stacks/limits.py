@@ -42,6 +42,7 @@ _TORCHAX = {
         test_a_buffers_views_and_second_name_follow_it""",
     "a parameter's .data cannot be written to": """
         test_a_copy_taken_before_the_move_shares_no_memory
+        test_a_childs_to_casts_nothing_since_torch_would_not_call_it
         test_a_converted_parameter_that_is_then_changed_is_not_tied_again""",
     "a tensor cannot be deep-copied": """
         test_a_state_dict_moves_as_its_optimizer_does test_the_class_stays_itself
