@@ -22,6 +22,7 @@ from placement._redirect.cuda.classes import stand_in
 from placement._redirect.cuda.tensor_types import cuda_type
 from placement._redirect.devices import names_cuda, spelled
 from placement._redirect.report import notes
+from placement._redirect.rewrite import marks
 from placement._redirect.target import target
 
 __tracebackhide__ = True
@@ -121,7 +122,6 @@ _OF_THE_DRIVER: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["_cuda_clearCublasWorkspaces", "_cuda_emptyCache"], _nothing),
 }
 _REEXPORTED = ("memory", "random", "streams", "graphs", "autocast_mode", "grad_scaler", "common")
-_STOOD_IN_FOR = ("torch.cuda.", "torch.accelerator.")
 
 
 class _Namespace(ModuleType):
@@ -133,7 +133,7 @@ class _Namespace(ModuleType):
         if is_patched or is_an_error or name.startswith("__"):
             return original  # such as a test's mock, or `typing.Any`
         if isinstance(original, ModuleType):
-            is_cudas = original.__name__.startswith(_STOOD_IN_FOR)
+            is_cudas = original.__name__.startswith(marks.STOOD_IN_FOR)
             return namespace(original.__name__) if is_cudas else original
         if name == "default_generators":
             return generators.default_generators()
@@ -209,7 +209,7 @@ def import_all(path: str) -> None:
 
 def import_module(function: Any, name: str, package: str | None = None) -> Any:
     module = function(name, package)
-    return namespace(name) if f"{name}.".startswith(_STOOD_IN_FOR) else module
+    return namespace(name) if f"{name}.".startswith(marks.STOOD_IN_FOR) else module
 
 
 def get_device_module(function: Any, device: Any = None) -> Any:

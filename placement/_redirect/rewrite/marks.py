@@ -19,6 +19,7 @@ METHODS = frozenset(
     {"to", "cuda", "cpu", "type", "get_device", "pin_memory", "is_pinned", "record_stream", "numpy"}
 )
 ATTRIBUTES = frozenset({"to", "cuda", "cpu", "is_cuda", "is_cpu", "device", "accelerator"})
+STOOD_IN_FOR = ("torch.cuda.", "torch.accelerator.")
 OF_THE_DRIVER = "_cuda_"  # how the names in `torch._C` start that only a CUDA build has
 OF_A_DEVICE = frozenset({"type", "index"})
 _FUNCTIONS = functions.last_names()

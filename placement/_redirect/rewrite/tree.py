@@ -27,7 +27,6 @@ _EVER_MARKED = (
     *(ast.Attribute, ast.Call, ast.Compare, ast.JoinedStr, ast.Name),
     *(ast.Import, ast.ImportFrom, ast.Match, ast.withitem),
 )
-_STOOD_IN_FOR = ("torch.cuda.", "torch.accelerator.")
 _TAKING_A_VALUE = (ast.Call, ast.keyword, ast.Assign, ast.IfExp, ast.Return, ast.Dict)
 
 
@@ -223,7 +222,7 @@ def _cuda_imports(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, str]
             variable, path = alias.asname, alias.name
         else:
             variable, path = alias.asname or alias.name, f"{node.module}.{alias.name}"
-        if variable and f"{path}.".startswith(_STOOD_IN_FOR) and not getattr(node, "level", 0):
+        if variable and f"{path}.".startswith(marks.STOOD_IN_FOR) and not getattr(node, "level", 0):
             yield variable, path
 
 
