@@ -87,12 +87,10 @@ def _variables_of(module: object) -> dict[str, Any]:
 def _install_import_hooks() -> None:
     """Patch the import system and tools such as pdb, and add placeholder hooks to the builtins."""
     names.publish(
-        **dict.fromkeys(["read_attribute", "read_device_field", "device_str"], _unchanged),
+        **dict.fromkeys(["read_attribute", "read_device_field", "as_cuda_device"], _unchanged),
         **dict.fromkeys(["context_device", "comparable", "match_subject"], _unchanged),
         **dict.fromkeys(["callee", "decorator", "receiver"], _unchanged),
-        **dict.fromkeys(
-            ["before_read", "before_backward", "refuse_numpy_on_the_device"], _unchanged
-        ),
+        **dict.fromkeys(["before_read", "before_backward"], _unchanged),
         device_class=None,
         class_of=type,
         compare=compare,

@@ -154,12 +154,12 @@ def as_cuda(device: torch.device) -> tuple[bool, int | None]:
     return (True, cuda_index_of(device)) if is_redirected_device(device) else (False, None)
 
 
-def device_str(value: Any) -> Any:
-    """Return "cuda:N" for the redirected device, and any other value unchanged."""
+def as_cuda_device(value: Any) -> Any:
+    """Return the CUDA device that a redirected device stands for, and any other value unchanged."""
     if type(value) is not DeviceClass:
         return value
     is_cuda, index = as_cuda(value)
-    return _cuda_text(index) if is_cuda else value
+    return torch.device(_cuda_text(index)) if is_cuda else value
 
 
 def _cuda_text(index: int | None) -> str:

@@ -74,6 +74,10 @@ class Hardware:
         """Return the context that the program gets for `torch._C.DisableTorchFunction()`."""
         return torch._C.DisableTorchFunction()
 
+    def has_torch_function(self, ask: Any, *values: Any) -> Any:
+        """Call `ask`, which is `torch.overrides.has_torch_function` or a variant of it."""
+        return ask(*values)
+
     def constructor_for(self, kind: Any) -> Callable[..., Any]:
         """Return what to call for a constructor such as `torch.FloatTensor`."""
         return kind  # type: ignore[no-any-return]

@@ -7,6 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
+from placement._redirect.tracing import untraced
+
 __tracebackhide__ = True
 
 _IS_THE_HOSTS = "_placement_is_hosts"
@@ -26,3 +30,18 @@ def is_the_hosts(mesh: Any) -> bool:
     """
     root = getattr(mesh, "_root_mesh", None)
     return bool(getattr(mesh if root is None else root, _IS_THE_HOSTS, _asked_for == {True}))
+
+
+def is_the_hosts_when_traced(mesh: Any) -> bool:
+    """Answer `is_the_hosts` under `torch.compile`, which cannot read a mesh's own attributes.
+
+    The graph breaks only if the program has meshes on both the host and the device.
+    """
+    answer = _answer_for_all()
+    return torch.compiler.disable(is_the_hosts)(mesh) if answer is None else answer
+
+
+@untraced
+def _answer_for_all() -> bool | None:
+    """Return whether every mesh so far is the host's, or None if only some are."""
+    return None if len(_asked_for) > 1 else _asked_for == {True}

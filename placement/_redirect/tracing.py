@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
+import torch
 from torch.compiler import is_dynamo_compiling
+
+from placement._redirect.patches import patch
 
 __tracebackhide__ = True
 
@@ -36,7 +39,22 @@ def _call_with_pairs(function: Callable[..., Any], arguments: Any, options: Any)
     return function(*arguments, **dict(options))
 
 
-def skip_our_frames(eval_frame: Any) -> None:
+def prepare_dynamo(eval_frame: Any) -> None:
+    """Patch Dynamo, once it is loaded, so that it passes through our hooks."""
+    _skip_our_frames(eval_frame)
+    patch(torch._guards.GuardsSet, "add", _add_unless_synthetic)
+
+
+def _add_unless_synthetic(add: Any, guards: Any, guard: Any, /, **options: Any) -> None:
+    """Add a guard, unless it is on a `Parameter` that the compiled code itself creates.
+
+    Our hooks ask for its type, and torch/_dynamo/guards.py would fail to find it by name.
+    """
+    if "SYNTHETIC_LOCAL[" not in (guard.name or ""):
+        add(guards, guard, **options)
+
+
+def _skip_our_frames(eval_frame: Any) -> None:
     """Tell Dynamo never to compile a loaded `_redirect` function as a frame of its own.
 
     Between two graphs, it would otherwise take each of our calls for a new program.

@@ -15,13 +15,15 @@ from placement._redirect import steps
 from placement._redirect.cuda import float64
 from placement._redirect.cuda.float64 import DOUBLES, lacks_float64, move_and_narrow
 from placement._redirect.cuda.pinned_marks import mark_as_pinned
-from placement._redirect.devices import HOST, DeviceClass, as_cuda, device_of, is_cuda, real_device
+from placement._redirect.devices import HOST, DeviceClass, as_cuda, device_of, real_device
 from placement._redirect.rewrite import files
 from placement._redirect.target import target
 from placement._redirect.tracing import untraced
 from placement._stand_ins.graphs.capturing import is_capturing
 
 __tracebackhide__ = True
+
+_METHODS = {"to": Tensor.to, "cpu": Tensor.cpu}  # the program may replace them
 
 
 @untraced
@@ -102,7 +104,7 @@ def _bind_move(
 ) -> Callable[[], Any]:
     """Bind the arguments of a tensor's `to` or `cpu`, in a form that `torch.compile` can trace."""
     if is_dynamo_compiling():
-        return partial(target.hardware.call, getattr(Tensor, name), (tensor, *arguments), options)
+        return partial(target.hardware.call, _METHODS[name], (tensor, *arguments), options)
     return partial(move, *arguments, **options)
 
 
@@ -186,17 +188,6 @@ def cpu(owner: Any, move: Callable[..., Any], /, *arguments: Any, **options: Any
 def numpy(tensor: Tensor, *, force: bool = False) -> Any:
     """Replace `Tensor.numpy`, so that `force=True` copies a device tensor to the host first."""
     return (cpu(tensor, tensor.cpu) if force else tensor).numpy(force=force)
-
-
-def refuse_numpy_on_the_device(value: Any) -> Any:
-    """Return the value, or raise as CUDA's `numpy()` does if it is a tensor on the device.
-
-    On the CPU the array would be a view, where the program's own fallback makes a copy.
-    """
-    is_plain = type(value) in (Tensor, Parameter) and not is_dynamo_compiling()
-    if is_plain and is_cuda(value):
-        raise TypeError("can't convert a cuda tensor to numpy. Use Tensor.cpu() first.")
-    return value
 
 
 def get_device(tensor: Tensor) -> int:

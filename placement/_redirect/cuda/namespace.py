@@ -20,7 +20,7 @@ import torch
 from placement._redirect.cuda import amp, cards, generators, graphs, memory, streams, versions
 from placement._redirect.cuda.classes import stand_in
 from placement._redirect.cuda.tensor_types import cuda_type
-from placement._redirect.devices import device_str, names_cuda
+from placement._redirect.devices import as_cuda_device, names_cuda
 from placement._redirect.report import notes
 from placement._redirect.rewrite import marks
 from placement._redirect.target import target
@@ -135,6 +135,7 @@ _ACCELERATOR_STAND_INS = {
 _DRIVER_STAND_INS: dict[str, Callable[..., Any]] = {
     "_cuda_getDevice": cards.current_device,
     "_cuda_getDeviceCount": cards.device_count,
+    "_cuda_getCompiledVersion": versions.compiled_version,
     "_cuda_setDevice": cards.set_device,
     "_cuda_synchronize": cards.synchronize,
     "_cuda_isCurrentStreamCapturing": is_capturing,
@@ -244,7 +245,7 @@ def import_module(function: Any, name: str, package: str | None = None) -> Any:
 
 def get_device_module(function: Any, device: Any = None) -> Any:
     """Call `torch.get_device_module`, returning our proxy of `torch.cuda` for a CUDA device."""
-    is_cuda = device is None or names_cuda(device_str(device))
+    is_cuda = device is None or names_cuda(as_cuda_device(device))
     return namespace("torch.cuda") if is_cuda else function(device)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from placement._redirect.cuda.classes import stand_in
 from placement._redirect.cuda.moves import has_streams
-from placement._redirect.devices import cuda_index_of, device_str, names_cuda, real_device
+from placement._redirect.devices import as_cuda_device, cuda_index_of, names_cuda, real_device
 from placement._redirect.report import notes
 from placement._redirect.target import target
 from placement._stand_ins.graphs.capturing import is_capturing, refuse_a_wait
@@ -99,7 +99,7 @@ def _make_event(*arguments: Any, **options: Any) -> Any:
 
 def _means_cuda(device: Any) -> bool:
     """Return True if a `device` argument means CUDA, as None does."""
-    return device is None or names_cuda(device_str(device))
+    return device is None or names_cuda(as_cuda_device(device))
 
 
 def make_any_event(kind: Any, device: Any = None, **options: Any) -> Any:

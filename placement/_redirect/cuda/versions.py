@@ -57,6 +57,12 @@ def cudnn_version(function: Any) -> Any:
     return _note_made_up_version("cuDNN", _CUDNN) if is_asked_by_the_program() else function()
 
 
+def compiled_version() -> Any:
+    """Return the made-up version of CUDA as a number, such as 12080."""
+    major, minor = map(int, _note_made_up_version("CUDA", _CUDA).split("."))
+    return major * 1000 + minor * 10
+
+
 def nccl_version() -> Any:
     """Return a made-up NCCL version."""
     return _note_made_up_version("NCCL", _NCCL)

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.compiler import is_dynamo_compiling
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn import Module
 from torch.nn.utils.rnn import PackedSequence
 
 from placement._redirect import meshes
 from placement._redirect.cuda.namespace import driver_stand_in, namespace
+from placement._redirect.cuda.tuning import plan_cache
 from placement._redirect.cuda.versions import cuda_version
-from placement._redirect.devices import DeviceClass, as_cuda, device_of, is_cuda
+from placement._redirect.devices import DeviceClass, as_cuda, device_of, is_cuda, real_device_type
 from placement._redirect.hooks import methods
 from placement._redirect.rewrite import marks
 from placement._redirect.target import target
@@ -46,6 +48,8 @@ def read_attribute(owner: Any, name: str) -> Any:
         return AttributeHolder(name, driver_stand_in(name))
     if owner is torch.version and name == "cuda":
         return AttributeHolder(name, cuda_version(owner.cuda))
+    if name == "cufft_plan_cache" and owner is torch.backends.cuda:
+        return AttributeHolder(name, plan_cache)
     if not issubclass(type(owner), _CONCERNED):
         return owner
     if name == "device":
@@ -66,9 +70,10 @@ def read_attribute(owner: Any, name: str) -> Any:
 
 def _is_the_devices_mesh(owner: Any) -> bool:
     """Return True for a device mesh that the program would have on CUDA."""
-    if is_dynamo_compiling() or type(owner).__name__ != "DeviceMesh":
+    if not isinstance(owner, DeviceMesh) or owner.device_type != real_device_type("cuda"):
         return False
-    return owner.device_type == target.backend.device_type and not meshes.is_the_hosts(owner)
+    ask = meshes.is_the_hosts_when_traced if is_dynamo_compiling() else meshes.is_the_hosts
+    return owner.device_type != "cpu" or not ask(owner)
 
 
 def read_dynamic_attribute(owner: Any, name: Any) -> Any:

@@ -41,6 +41,11 @@ def disable_torch_functions(function: Any) -> Any:
     return function() if is_ours else target.hardware.disable_torch_functions()
 
 
+def has_torch_function(ask: Any, /, *values: Any) -> Any:
+    """Replace `has_torch_function` and its variants, to which an emulated GPU is no override."""
+    return target.hardware.has_torch_function(ask, *values)
+
+
 def _import_replacement(path: str) -> Any:
     """Return our function at a "module:name" path, which is relative to `_redirect`."""
     module, _, name = f"placement._redirect.{path}".partition(":")
@@ -56,10 +61,11 @@ def _full_name(function: Any) -> tuple[Any, Any]:
 def _full_name_at(path: str) -> tuple[Any, Any]:
     """Return the module and qualified name of the function at a "module:name" path.
 
-    A module that is not loaded yet is not imported for this: the path is then taken as the name.
+    If the module is not loaded yet, or this torch lacks the function, the path is the name.
     """
     module, _, name = path.partition(":")
-    is_loaded = module in sys.modules and name not in functions.MODULE_OVERRIDES
+    is_there = hasattr(sys.modules.get(module), name.partition(".")[0])
+    is_loaded = is_there and name not in functions.MODULE_OVERRIDES
     return _full_name(resolve_name(path)) if is_loaded else (module, name)
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
-from placement._redirect.devices import DeviceClass, as_cuda, names_cuda, real_device_type
+from placement._redirect.devices import DeviceClass, as_cuda_device, names_cuda, real_device_type
 from placement._redirect.rewrite import comparisons
 
 __tracebackhide__ = True
@@ -47,9 +45,4 @@ def comparable(value: Any) -> Any:
 
     The one real device, `cpu:0`, stands for both `cuda` and `cuda:0`.
     """
-    if type(value) is not DeviceClass:
-        return value
-    is_cuda, index = as_cuda(value)
-    if not is_cuda or value.type != "cpu":
-        return value
-    return torch.device("cuda" if index is None else f"cuda:{index}")
+    return as_cuda_device(value) if type(value) is DeviceClass and value.type == "cpu" else value

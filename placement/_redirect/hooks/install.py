@@ -13,7 +13,6 @@ from placement._redirect.cuda import (
     graphs,
     groups,
     kernels,
-    moves,
     namespace,
     parallel,
 )
@@ -47,14 +46,13 @@ def start(device_type: str, on_use: Callable[[], None]) -> None:
         compare=comparisons.compare,
         match_subject=comparisons.match_subject,
         comparable=comparisons.comparable,
-        device_str=devices.device_str,
+        as_cuda_device=devices.as_cuda_device,
         context_device=devices.context_device,
-        refuse_numpy_on_the_device=moves.refuse_numpy_on_the_device,
         import_stand_in=namespace.import_stand_in,
         import_all=namespace.import_all,
         device_class=devices.DeviceClass,
     )
-    after_import("torch._dynamo.eval_frame", tracing.skip_our_frames)
+    after_import("torch._dynamo.eval_frame", tracing.prepare_dynamo)
 
 
 @cache

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from placement._redirect.cuda import checkpoints, generators, moves, pinned, tensor_types
 from placement._redirect.hooks.callee import library_of, library_of_a_member, uses_torch
-from placement._redirect.rewrite import marks
+from placement._redirect.rewrite import files, marks
 
 __tracebackhide__ = True
 
@@ -35,6 +35,8 @@ def stand_in(owner: Any, name: str, found: Any) -> Callable[..., Any] | None:
         return (
             partial(generators.generator_state, found) if type(owner) is torch.Generator else None
         )
+    if name == "cuda" and isinstance(owner, (Tensor, Module)) and _has_replaced_tensor_cuda():
+        return None
     if type(owner) is Tensor or type(owner) is Parameter:
         return _bound_stand_in(owner, name, found)
     if isinstance(owner, type):
@@ -50,6 +52,15 @@ def stand_in(owner: Any, name: str, found: Any) -> Callable[..., Any] | None:
     if type(owner) is super:
         return _bound_stand_in(found.__self__, name, found, is_inherited=True)
     return _bound_stand_in(owner, name, found)
+
+
+def _has_replaced_tensor_cuda() -> bool:
+    """Return True if `Tensor.cuda` is now a redirected function, which then decides the move.
+
+    Not in compiled code, where Dynamo would run that function on fake tensors.
+    """
+    code = None if is_dynamo_compiling() else getattr(Tensor.cuda, "__code__", None)
+    return code is not None and files.is_redirected(code.co_filename)
 
 
 def _bound_stand_in(

@@ -20,6 +20,7 @@ from placement._redirect.hardware import Hardware
 from placement._redirect.host import (
     autocast,
     callbacks,
+    dlpack,
     exports,
     extensions,
     fast_paths,
@@ -29,10 +30,12 @@ from placement._redirect.host import (
     half_precision,
     meshes,
     mode,
+    originals,
     proxies,
     saved_tensors,
     scripts,
     serialization,
+    shard_draws,
     storages,
     subclasses,
 )
@@ -57,6 +60,7 @@ def _start_emulation() -> Cpu:
         if issubclass(type(each), Tensor):
             mark_side(each, HOST)
     for part in (
+        originals,
         generators,
         autocast,
         gradients,
@@ -64,7 +68,9 @@ def _start_emulation() -> Cpu:
         serialization,
         storages,
         subclasses,
+        dlpack,
         meshes,
+        shard_draws,
         scripts,
         exports,
         proxies,
@@ -156,6 +162,10 @@ class Cpu(Hardware):
     def disable_torch_functions(self) -> Any:
         """Return a context that turns off all overrides of torch functions, but for our mode."""
         return mode.disable_all_but_our_mode()
+
+    def has_torch_function(self, ask: Any, *values: Any) -> Any:
+        """Ask whether torch functions are overridden for these values, apart from by our mode."""
+        return mode.call_without_mode(ask, *values)
 
     def constructor_for(self, kind: Any) -> Callable[..., Any]:
         """Wrap a constructor such as `torch.FloatTensor` to mark its result as on the host."""

@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_dynamo_compiling
 
 from placement._core.storages import keep_whole
+from placement._redirect.host.copies import copy_to
 from placement._redirect.host.sides import (
     HOST,
     MARK,
@@ -25,6 +26,7 @@ from placement._redirect.patches import patch
 __tracebackhide__ = True
 
 _IS_SETTLED, _HOST_OUTPUTS = "_placement_is_settled", "_placement_hosts_results"
+_IS_THE_HOSTS = "_placement_is_hosts"  # in a node's metadata
 _HOST_INPUTS = "_placement_hosts_inputs"  # in a node's metadata: positions in `next_functions`
 
 
@@ -61,7 +63,7 @@ def _on_side(side: torch.device, gradient: Any) -> Any:
     It is copied there, since autograd may give both sides the same tensor.
     """
     is_there = not isinstance(gradient, Tensor) or side_of(gradient) is side
-    return gradient if is_there else mark_side(gradient.clone(), side)
+    return gradient if is_there else copy_to(side, gradient)
 
 
 def register_hook(function: Any, arguments: Any, options: Any) -> Any:
@@ -78,6 +80,23 @@ def register_hook(function: Any, arguments: Any, options: Any) -> Any:
     return function(tensor, call)
 
 
+def note_host_nodes(result: Any, first: int) -> None:
+    """Record that a call on the host made the autograd nodes from sequence number `first` on."""
+    results = result if isinstance(result, (list, tuple)) else [result]
+    nodes: list[Any] = [each.grad_fn for each in results if type(each) is Tensor]
+    for node in nodes:
+        is_new = node is not None and node.next_functions and node._sequence_nr() >= first
+        if is_new and _IS_THE_HOSTS not in node.metadata:
+            node.metadata[_IS_THE_HOSTS] = True
+            nodes += [each for each, _ in node.next_functions]
+
+
+def is_running_a_host_node() -> bool:
+    """Return True if autograd is computing the gradients of a call that was made on the host."""
+    node: Any = torch._C._current_autograd_node()
+    return node is not None and _IS_THE_HOSTS in node.metadata
+
+
 def note_a_move(node: Any, origin: torch.device) -> None:
     """Make a move's autograd node pass its gradients back to the source's side, host or GPU."""
     node.metadata[_HOST_INPUTS] = [0] if origin is HOST else []
@@ -89,7 +108,7 @@ def _copy_gradients_back(side: torch.device, gradients: Any, _: Any) -> Any:
 
     Without the copy, both sides would hold one tensor.
     """
-    return tuple(each if each is None else mark_side(each.clone(), side) for each in gradients)
+    return tuple(each if each is None else copy_to(side, each) for each in gradients)
 
 
 def read_grad_fn(function: Any, arguments: Any, options: Any) -> Any:

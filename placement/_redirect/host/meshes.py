@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from placement._core.imports import after_import
+from placement._redirect.host.mode import call_without_mode
 from placement._redirect.host.sides import GPU, HOST, mark_side
-from placement._redirect.meshes import is_the_hosts
+from placement._redirect.meshes import is_the_hosts, note_a_mesh
 from placement._redirect.patches import patch, patch_static
 
 __tracebackhide__ = True
@@ -18,6 +20,7 @@ __tracebackhide__ = True
 
 def start() -> None:
     """Patch DTensor and `fully_shard`, so that they use their mesh's side: host or emulated GPU."""
+    after_import("torch.distributed.device_mesh", _patch_device_mesh)
     for name in ("_tensor.api", "tensor._api"):  # before and since torch 2.5
         after_import(f"torch.distributed.{name}", _patch_dtensor)
     for name in ("_composable.fsdp", "fsdp._fully_shard"):  # before and since torch 2.6
@@ -30,6 +33,29 @@ def start() -> None:
 def _side_of(mesh: Any) -> torch.device:
     """Return HOST or GPU for a device mesh, as the program asked for it."""
     return HOST if is_the_hosts(mesh) else GPU
+
+
+def _patch_device_mesh(module: Any) -> None:
+    """Patch `DeviceMesh`, so that the host's differ from the emulated GPU's, slices included."""
+    if hasattr(module.DeviceMesh, "get_group"):  # which it lacks without `torch.distributed`
+        patch(module.DeviceMesh, "__eq__", _are_equal)
+        if torch.__version__ < "2.10":  # later, a slice knows its root
+            patch(module.DeviceMesh, "__getitem__", _slice)
+
+
+def _are_equal(equal: Any, mesh: Any, other: Any) -> Any:
+    """Compare two meshes by their sides too, or DTensor's caches would give one for the other."""
+    is_equal = equal(mesh, other)
+    is_settled = mesh is other or is_equal is not True or is_dynamo_compiling()
+    return is_equal if is_settled else is_the_hosts(mesh) == is_the_hosts(other)
+
+
+def _slice(take: Any, mesh: Any, names: Any) -> Any:
+    """Slice a mesh, and note that the slice is on the same side (host or emulated GPU)."""
+    part = take(mesh, names)
+    if not is_dynamo_compiling():
+        note_a_mesh(part, is_the_hosts(mesh))
+    return part
 
 
 def _patch_dtensor(module: Any) -> None:
@@ -57,7 +83,9 @@ def _distribute(distribute: Any, /, *arguments: Any, **options: Any) -> Any:
 
 def _create(create: Any, /, *arguments: Any, **options: Any) -> Any:
     """Run a DTensor factory, and mark its result as on its mesh's side: host or emulated GPU."""
-    made = create(*arguments, **options)
+    side = _side_of(options.get("device_mesh"))
+    # The factory names the device as `cpu`, which to our mode would mean the host's generator.
+    made = (create if side is HOST else partial(call_without_mode, create))(*arguments, **options)
     return mark_side(made, _side_of(made.device_mesh))
 
 

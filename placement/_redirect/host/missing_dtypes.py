@@ -13,7 +13,13 @@ from torch import Tensor
 __tracebackhide__ = True
 
 NAMES = ("histc", "trace", "abs", "absolute", "nansum", "nanmean")
-SPELLINGS = (*NAMES, *(f"{name}.default" for name in NAMES))
+_OVERLOADS = ("default", "out")
+SPELLINGS = (*NAMES, *(f"{name}.{overload}" for name in NAMES for overload in _OVERLOADS))
+
+
+def overloads() -> list[Any]:
+    """Return the overloads of ATen's operators that lack a dtype on the CPU."""
+    return [getattr(getattr(torch.ops.aten, name), each) for name in NAMES for each in _OVERLOADS]
 
 
 def is_missing(name: str, arguments: Any, options: Any) -> bool:
@@ -28,7 +34,7 @@ def is_missing(name: str, arguments: Any, options: Any) -> bool:
 
 def _base_of(name: str) -> str:
     """Return a name without its overload. Dynamo can compare a method's name, but not split it."""
-    return [each for each in NAMES if name in (each, f"{each}.default")][0]
+    return [each for each in NAMES if name in (each, f"{each}.default", f"{each}.out")][0]
 
 
 def input_of(arguments: Any, options: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,10 +20,11 @@ from torch._C import (
 )
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._device import DeviceContext
 
 from placement._redirect.host import half_precision, rules
+from placement._redirect.host.originals import original_of, torchs_own
 from placement._redirect.host.rules import RULES, WITH_NO_SIDE
 from placement._redirect.host.sides import MARK, gpu, own_storage
 from placement._redirect.patches import patch
@@ -48,6 +50,8 @@ class Sides(TorchFunctionMode):
             result = _call_the_overrides(function, types, arguments, options or {})
             if result is not NotImplemented:
                 return result
+        if function not in torchs_own:
+            function = original_of(function, sys._getframe(1))
         if function in WITH_NO_SIDE:
             return function(*arguments, **options) if options else function(*arguments)
         if rule := RULES.get(function):
@@ -94,6 +98,8 @@ def _call_the_overrides(function: Any, types: Any, arguments: Any, options: Any)
             result = call_with_mode(method, function, types, arguments, options)
             if result is not NotImplemented:
                 return result
+    if all(inspect.ismethod(kind.__torch_function__) for kind in types):  # or torch would ask again
+        raise TypeError(f"no implementation found for '{resolve_name(function)}' on {list(types)}")
     return NotImplemented
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
 from placement._redirect.host import gradients, proxies
+from placement._redirect.host.copies import move_the_offsets
 from placement._redirect.host.exported_calls import side_of_the_running_node, with_side
 from placement._redirect.host.sides import HOST, mark_side, side_named, side_of, storage_of
 from placement._redirect.host.wrappers import parts_of
@@ -62,12 +62,12 @@ def finish_move(source: Tensor, moved: Tensor, side: torch.device) -> Tensor:
         return moved
     origin = side_of(source)
     if origin is not side and (moved is source or storage_of(moved) is storage_of(source)):
-        moved = Tensor.to(moved, copy=True)  # a subclass's own `to` may take less
+        moved = torch._C.TensorBase.to(moved, copy=True)  # a subclass's own `to` may take less
     if moved is not source:
         moved = proxies.record_a_move(moved, origin, side)
     if origin is not side:
         if moved.layout is torch.jagged:
-            _move_the_offsets(moved, side)
+            move_the_offsets(moved, side)
         elif type(moved) is not Tensor:
             _move_the_parts(moved, source, side)
         if moved.grad_fn is not None:
@@ -88,19 +88,6 @@ def _move_the_parts(moved: Tensor, source: Tensor, side: torch.device) -> None:
             there = finish_move(before[name], part, side)
             for key in held_as or [name]:  # which may be a property
                 setattr(moved, key, there)
-
-
-def _move_the_offsets(jagged: Any, side: torch.device) -> None:
-    """Copy a jagged tensor's offsets and lengths to the given side (host or emulated GPU).
-
-    The copies keep the same symbolic ragged size, or the two tensors could not be added.
-    """
-    sizes = sys.modules[type(jagged).__module__]._tensor_symint_registry
-    for name in ("_offsets", "_lengths"):
-        if (old := getattr(jagged, name)) is not None:
-            setattr(jagged, name, new := mark_side(old.clone(), side))
-            if old in sizes:
-                sizes[new] = sizes[old]
 
 
 def _to_be_moved(tensor: Tensor, side: torch.device) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _get_sequence_nr
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.nn import Parameter, functional
@@ -22,6 +23,8 @@ from torch.utils._pytree import tree_leaves
 from placement._redirect.cuda.pinned_marks import is_marked_as_pinned, mark_as_pinned
 from placement._redirect.host import (
     autocast,
+    dlpack,
+    fallbacks,
     generators,
     gradients,
     half_precision,
@@ -33,6 +36,7 @@ from placement._redirect.host.sides import (
     GPU,
     HOST,
     any_is_on_gpu,
+    gpu,
     mark_new_tensors_as_host,
     mark_side,
     side_named,
@@ -50,6 +54,11 @@ Rule = Callable[[Any, Any, Any], Any]
 _TRACERS = (
     *("torch._subclasses", "torch._export", "torch.export", "torch.fx", "torch._dynamo"),
     *("torch._inductor", "torch._functorch", "torch._prims", "torch._refs", "torch.onnx"),
+)
+# So are these, which compare with a device read while our mode was off, or with a gradient's.
+_CHECKS_OF_DEVICES = (
+    ("torch.utils.checkpoint", "_default_meta_extractor"),
+    ("torch.nested._internal.nested_tensor", "__new__"),
 )
 _RUNS_COMPILED_CODE = "torch._functorch._aot_autograd.runtime_wrappers"  # and copies gradients
 _FACTS = "shape dtype ndim requires_grad layout is_sparse is_leaf is_meta is_nested is_cuda"
@@ -71,7 +80,10 @@ def default_rule(function: Any, arguments: Any, options: Any) -> Any:
     values = (*arguments, *options.values())
     if any_is_on_gpu(values) and (is_custom(function) or any_is_on_gpu(_without_sizes(values))):
         return half_precision.call_with_float32_fallback(function, arguments, options)
+    first_node = _get_sequence_nr()
     result = call_on_the_host(function, arguments, options)
+    if gpu.is_in_use and _get_sequence_nr() != first_node:
+        gradients.note_host_nodes(result, first_node)
     may_be_custom = isinstance(function, (OpOverload, OpOverloadPacket))  # whose kernel may upload
     return mark_new_tensors_as_host(result) if may_be_custom else mark_side(result, HOST)
 
@@ -199,9 +211,8 @@ def _device_rule(function: Any, arguments: Any, options: Any) -> Any:
     module = asker.f_globals.get("__name__", "")
     is_a_tracer = module.startswith(_TRACERS) and module != _RUNS_COMPILED_CODE
     is_a_tracer &= asker.f_code.co_name != "clone_input"  # Dynamo's, which `opcheck` uses
-    # torch/utils/checkpoint.py compares this with a device that it read while our mode was off.
-    is_a_checkpoint = asker.f_code.co_name == "_default_meta_extractor"
-    return device if is_traced or is_a_tracer or is_a_checkpoint else GPU
+    is_a_check = (module, asker.f_code.co_name) in _CHECKS_OF_DEVICES
+    return device if is_traced or is_a_tracer or is_a_check else GPU
 
 
 def _keep_side_rule(function: Any, arguments: Any, options: Any) -> Any:
@@ -211,6 +222,14 @@ def _keep_side_rule(function: Any, arguments: Any, options: Any) -> Any:
     """
     mark_side(arguments[0], side_of(arguments[0]))
     return function(*arguments, **options)
+
+
+def _numpy_rule(function: Any, arguments: Any, options: Any) -> Any:
+    """View a tensor as an array, but raise for the emulated GPU's where the program expects it."""
+    is_refused = not options.get("force") and side_of(arguments[0]) is GPU
+    if is_refused and fallbacks.is_type_error_expected():
+        raise TypeError("can't convert a cuda tensor to numpy. Use Tensor.cpu() first.")
+    return _keep_side_rule(function, arguments, options)
 
 
 def _pin_memory_rule(function: Any, arguments: Any, options: Any) -> Any:
@@ -294,12 +313,14 @@ def _build_rules() -> dict[Any, Rule]:
             for home in (torch, tensor, aten)
             for name in missing_dtypes.NAMES
         },
-        **{getattr(aten, name).default: _missing_dtype_rule for name in missing_dtypes.NAMES},
+        **dict.fromkeys(missing_dtypes.overloads(), _missing_dtype_rule),
         **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray], _from_data_rule),
         **dict.fromkeys([tensor.to, tensor.type_as], moves.to_rule),
         **dict.fromkeys([aten.to, aten.to.device, aten.to.dtype_layout], moves.aten_to_rule),
         **dict.fromkeys([aten.to.other, aten.type_as, aten.type_as.default], moves.aten_to_rule),
-        **dict.fromkeys([tensor.numpy, tensor.__array__, tensor.share_memory_], _keep_side_rule),
+        **dict.fromkeys([tensor.numpy, tensor.__array__], _numpy_rule),
+        tensor.__dlpack__: lambda call, given, named: dlpack.export(call, *given, **named),
+        tensor.share_memory_: _keep_side_rule,
         **dict.fromkeys(
             [torch._pack_padded_sequence, torch._pad_packed_sequence], _packed_sequence_rule
         ),

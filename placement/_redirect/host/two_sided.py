@@ -15,10 +15,11 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 
-from placement._redirect.host import autocast, generators, mode, opaque_calls
+from placement._redirect.host import autocast, generators, mode, opaque_calls, rules
 from placement._redirect.host.callbacks import call_program_code
 from placement._redirect.host.nodes import items_of
 from placement._redirect.host.old_dynamo import SEES_OUR_MODE
+from placement._redirect.host.saved_tensors import program
 from placement._redirect.host.sides import HOST, gpu, mark_side
 
 __tracebackhide__ = True
@@ -43,7 +44,14 @@ def is_needed(
     ends = (x for each in opaque for x in (*each.all_input_nodes, each, *items_of(each)))
     asks = gpu.is_in_use and any(map(is_on_host, ends))
     asks |= gpu.is_in_use and any(map(opaque_calls.needs_the_host, nodes))
+    asks |= gpu.is_in_use and program.has_pack_hooks and any(map(is_on_host, _recorded(nodes)))
     return is_cast_wrongly or draws_later or asks or len(set(draws.values())) > 1
+
+
+def _recorded(nodes: list[Node]) -> list[Node]:
+    """Return the calls that autograd records, whose saved tensors a pack hook may ask about."""
+    calls = (each for each in nodes if each.op.startswith("call") and _is_floating(each))
+    return [each for each in calls if each.meta["example_value"].requires_grad]
 
 
 def _is_floating(node: Node) -> bool:
@@ -68,8 +76,7 @@ def _miscast_if_on_the_host(nodes: list[Node]) -> list[Node]:
     if any(kind in entered or torch.is_autocast_enabled(kind) for kind in kinds):
         return calls
     # The whole backward pass is traced under the caller's autocast.
-    is_cast = torch.is_autocast_enabled("cpu")
-    return [each for each in calls if is_cast and each.meta["example_value"].requires_grad]
+    return _recorded(nodes) if torch.is_autocast_enabled("cpu") else []
 
 
 def without_compiling(graph: GraphModule, is_on_host: Callable[[Node], bool]) -> Any:
@@ -108,9 +115,7 @@ def _on_its_side(graph: GraphModule, node: Node, is_on_host: bool) -> Any:
         if not is_on_host:
             return function(*arguments, **options)
         with generators.using_generator_of(HOST):
-            return mark_side(
-                autocast.call_with_host_autocast(function, *arguments, **options), HOST
-            )
+            return mark_side(rules.call_on_the_host(function, arguments, options), HOST)
 
     return call
 

@@ -21,7 +21,7 @@ METHODS = frozenset({"to", "cuda", "cpu", "type", "get_device", "numpy", "get_st
 }
 WIDENING = frozenset({"double", "cdouble"})  # marked only where the device lacks float64
 ATTRIBUTES = frozenset({"to", "cuda", "cpu", "is_cuda", "is_cpu", "device", "accelerator"}) | {
-    *("next_functions", "device_type"),
+    *("next_functions", "device_type", "cufft_plan_cache"),
 }
 REPLACED_MODULES = ("torch.cuda.", "torch.accelerator.")
 DRIVER_PREFIX = "_cuda_"  # of the names in `torch._C` that only a CUDA build has
@@ -118,23 +118,6 @@ def _names_a_tensor_type(node: ast.AST) -> bool:
     return bool(_TENSOR_TYPE.fullmatch(last_name(node)))
 
 
-def views_as_an_array(call: ast.Call) -> bool:
-    """Return True for `x.numpy()` or `np.asarray(x)`, which share a host tensor's memory."""
-    if not isinstance(call.func, ast.Attribute) or call.keywords:
-        return False
-    if call.func.attr == "asarray" and last_name(call.func.value) in ("np", "numpy"):
-        return len(call.args) == 1 and not isinstance(call.args[0], ast.Starred)
-    return call.func.attr == "numpy" and not call.args
-
-
-def _tried_before_a_download(block: ast.Try) -> list[ast.AST]:
-    """Return the nodes in a `try` whose handler names `cpu`, and so expects CUDA to refuse."""
-    handling = (node for each in block.handlers for node in ast.walk(each))
-    if not any("cpu" in (last_name(each), getattr(each, "value", None)) for each in handling):
-        return []
-    return [node for each in block.body for node in ast.walk(each)]
-
-
 class Calls:
     """Decides which calls in one file need a hook."""
 
@@ -143,7 +126,7 @@ class Calls:
         self._devices: set[str] = set()
         self._functions = set(_FUNCTIONS)
         self._constructors: set[ast.AST] = set()
-        self.with_a_host_fallback: set[ast.AST] = set()
+        self._set_by_name: set[tuple[str, ...]] = set()  # (owner, name), as given to `setattr`
         for node in nodes:
             if isinstance(node, ast.alias) and node.name in _FUNCTIONS:
                 self._functions.add(node.asname or node.name)
@@ -151,8 +134,8 @@ class Calls:
                 self._functions.update(filter(None, map(last_name, node.targets)))
             elif isinstance(node, ast.Assign) and _spells_cuda(node.value):
                 self._devices.update(filter(None, map(last_name, node.targets)))
-            elif isinstance(node, ast.Try):
-                self.with_a_host_fallback.update(_tried_before_a_download(node))
+            elif isinstance(node, ast.Call) and last_name(node) == "setattr":
+                self._set_by_name.add(tuple(last_name(each) or "?" for each in node.args[:2]))
             elif isinstance(node, ast.ClassDef) and any(map(self.names_a_function, node.bases)):
                 self._functions.add(node.name)
                 self._constructors.update(n for n in ast.walk(node) if last_name(n) == "__init__")
@@ -171,7 +154,9 @@ class Calls:
             if name == "getattr" and len(call.args) > 1:
                 owner, attribute = call.args[:2]
                 is_ours = getattr(attribute, "value", None) in ATTRIBUTES | METHODS
-                return is_ours or last_name(owner) == "torch" or may_be_a_device(attribute)
+                is_wrapped = (last_name(owner), last_name(attribute)) in self._set_by_name
+                is_torchs = is_wrapped or last_name(owner) in ("torch", "Tensor", "Module")
+                return is_ours or is_torchs or may_be_a_device(attribute)
             is_a_type_test = name == "isinstance" and len(call.args) == 2
             kinds = ast.walk(call.args[1]) if is_a_type_test else ()
             return any(_names_a_tensor_type(each) or is_pytest_temporary(each) for each in kinds)

@@ -4,7 +4,7 @@ The program's own frame still reads each attribute and makes each call, at the s
 warnings, `super()` and `locals()` are as they were. The hooks only change what it acts on:
 
     x.is_cuda          read_attribute(x, "is_cuda").is_cuda
-    d.type, str(d)     read_device_field(d).type, str(device_str(d))
+    d.type, str(d)     read_device_field(d).type, str(as_cuda_device(d))
     f(a, device=d)     callee(f)(a, device=d)
     x.to(d)            receiver(x, "to").to(d)
     exec(text)         prepare_call(exec, text)()
@@ -19,12 +19,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from placement._redirect.rewrite import comparisons, files, marks, reads
+from placement._redirect.rewrite import comparisons, files, marks, reads, texts
 from placement._redirect.rewrite.names import builtin_name
 
 _NEVER_RUN_AS_WRITTEN = ("annotation", "returns", "pattern", "type_params")
 _EVER_MARKED = (
-    *(ast.Attribute, ast.Call, ast.Compare, ast.JoinedStr, ast.Name),
+    *(ast.Attribute, ast.Call, ast.Compare, ast.JoinedStr, ast.BinOp, ast.Name),
     *(ast.Import, ast.ImportFrom, ast.Match, ast.withitem),
 )
 _TAKING_A_VALUE = (ast.Call, ast.keyword, ast.Assign, ast.IfExp, ast.Return, ast.Dict)
@@ -106,10 +106,8 @@ def _transform_for(place: _Place, calls: marks.Calls, types: comparisons.DeviceT
         return _rebind_imports if any(_cuda_imports(node)) else None
     if isinstance(node, ast.withitem):
         return _wrap_with_item if marks.may_be_a_device(node.context_expr) else None
-    if isinstance(node, ast.JoinedStr):
-        is_one_value = len(node.values) == 1 and isinstance(node.values[0], ast.FormattedValue)
-        is_as_str = is_one_value and node.values[0].conversion in (-1, ord("s"))  # type: ignore[attr-defined]
-        return _wrap_f_string_value if is_as_str and place.field != "format_spec" else None
+    if place.field != "format_spec" and texts.named_value(node):
+        return _wrap_named_value
     if isinstance(node, ast.Call):
         return _transform_for_a_call(node, calls)
     if place.field == "decorator_list":
@@ -136,19 +134,10 @@ def _transform_for_a_call(call: ast.Call, calls: marks.Calls) -> Any:
     name, is_a_method = marks.last_name(call.func), isinstance(call.func, ast.Attribute)
     if isinstance(call.func, ast.Call):
         name = ""
-    if call in calls.with_a_host_fallback and marks.views_as_an_array(call):
-        return _wrap_host_only_call
     if is_a_method and name in marks.METHODS:
         return _wrap_receiver if marks.may_move(call) else None
     if is_a_method and name in marks.WIDENING and files.rewriting.marks_dtypes:
         return _wrap_receiver
-    if (
-        name in ("str", "format")
-        and not is_a_method
-        and len(call.args) == 1
-        and not isinstance(call.args[0], ast.Starred)
-    ):
-        return _wrap_str_argument
     if name in marks.USING_CALLERS_FRAME and not is_a_method:
         return _wrap_exec
     if calls.needs_a_hook(call):
@@ -193,15 +182,6 @@ def _wrap_receiver(node: Any) -> list[ast.AST]:
     return [node]
 
 
-def _wrap_host_only_call(node: Any) -> list[ast.AST]:
-    """Pass the `x` of `x.numpy()` or `np.asarray(x)` through `refuse_numpy_on_the_device`."""
-    if node.args:
-        node.args[0] = _hook_call("refuse_numpy_on_the_device", node.args[0])
-    else:
-        node.func.value = _hook_call("refuse_numpy_on_the_device", node.func.value)
-    return [node]
-
-
 def _wrap_type_test(test: comparisons.Test, node: Any) -> list[ast.AST]:
     """Rewrite a comparison of a device's type or string as a call of the `compare` hook."""
     is_a_call = isinstance(node, ast.Call)
@@ -239,15 +219,14 @@ def _wrap_device_field(node: ast.Attribute) -> list[ast.AST]:
     return [node]
 
 
-def _wrap_str_argument(node: ast.Call) -> list[ast.AST]:
-    """Rewrite `str(d)` as `str(device_str(d))`, and likewise `format(d)`."""
-    node.args[0] = _hook_call_if_a_device("device_str", node.args[0])
-    return [node]
-
-
-def _wrap_f_string_value(node: Any) -> list[ast.AST]:
-    """Rewrite `f"{d}"` as `f"{device_str(d)}"`."""
-    node.values[0].value = _hook_call_if_a_device("device_str", node.values[0].value)
+def _wrap_named_value(node: ast.AST) -> list[ast.AST]:
+    """Rewrite `str(d)` as `str(as_cuda_device(d))`, and likewise `f"{d}"`, `"%s" % d` and so on."""
+    if (slot := texts.named_value(node)) is not None:
+        holder, key = slot
+        slots: Any = holder if isinstance(holder, list) else vars(holder)
+        slots[key] = _copy_location(
+            _hook_call_if_a_device("as_cuda_device", slots[key]), slots[key]
+        )
     return [node]
 
 
@@ -310,6 +289,4 @@ def _copy_location(new: Any, old: Any) -> Any:
             vars(node).update(place)
         if is_new or node is old or node is method:
             nodes += ast.iter_child_nodes(node)
-        elif isinstance(node, ast.FormattedValue):
-            nodes.append(node.value)
     return new

@@ -165,3 +165,16 @@ def test_torchs_transformer_is_scripted_and_compiled():
         torch.compile(layer, backend="eager", fullgraph=True),
     ):
         torch.testing.assert_close(compiled(x), layer(x))
+
+
+def test_a_parameter_that_compiled_code_makes_can_be_moved(monkeypatch):
+    config = pytest.importorskip("torch._dynamo.config")
+    if hasattr(config, "graph_break_on_nn_param_ctor"):
+        monkeypatch.setattr(config, "graph_break_on_nn_param_ctor", False)
+
+    def upload(x):
+        made = nn.Parameter(x * 2)
+        return made.cuda() + 1, made.device.type
+
+    moved, kind = torch.compile(upload, backend="aot_eager")(torch.ones(2))
+    assert (moved.is_cuda, moved.tolist(), kind) == (True, [3, 3], "cpu")

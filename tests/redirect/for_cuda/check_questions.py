@@ -63,6 +63,11 @@ def test_none_ends_the_program(ask):
     assert ask()
 
 
+def test_the_cache_of_fft_plans_can_be_cleared():
+    torch.backends.cuda.cufft_plan_cache.clear()
+    assert torch.backends.cuda.cufft_plan_cache[0].size == 0
+
+
 def test_torchs_private_questions_find_the_device():
     kind = torch._utils._get_available_device_type()  # noqa: SLF001
     assert (kind, torch._utils._get_device_module(kind).is_available()) == ("cuda", True)  # noqa: SLF001

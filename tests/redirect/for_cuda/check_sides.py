@@ -406,7 +406,8 @@ def test_a_tensor_stays_as_it_is_when_a_cycle_with_its_storage_is_collected():
 @pytest.mark.skipif(KIND not in ("cpu", "cuda"), reason="DLPack does not know the device")
 @pytest.mark.parametrize("make", [host, card])
 def test_dlpack_keeps_the_side(make):
-    assert torch.from_dlpack(make()).is_cuda == (make is card)
+    ways = (make(), make().__dlpack__(), torch.utils.dlpack.to_dlpack(make()[1:]))
+    assert [torch.from_dlpack(each).is_cuda for each in ways] == [make is card] * 3
 
 
 @pytest.mark.parametrize(("make", "total"), [(host, 8), (card, 4)])
@@ -422,6 +423,67 @@ def test_a_fallback_from_numpy_downloads_a_copy(make, total):
         other = tensor.cpu().numpy()
     tensor += 1
     assert array.sum() == other.sum() == total
+
+
+def test_the_fallback_from_numpy_may_be_in_another_function():
+    def view(tensor):
+        return tensor.numpy()
+
+    def download(tensor):
+        return tensor.cpu().numpy()
+
+    tensor = card()
+    try:
+        array = view(tensor)
+    except TypeError:
+        array = download(tensor)
+    tensor += 1
+    assert array.sum() == 4
+
+
+@pytest.mark.skipif(KIND != "cpu", reason="plain python has the tensor on the host")
+def test_numpy_gives_a_view_where_the_program_has_no_fallback():
+    tensor = card()
+    try:
+        tensor.numpy()[:] = 2
+    except Exception as error:
+        pytest.fail(str(error))
+    assert tensor.sum() == 8
+
+
+@pytest.mark.skipif(KIND not in ("cpu", "cuda"), reason="jagged tensors do not know the device")
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_jagged_leaf_on_the_host_gets_its_gradient_there(device):
+    leaf = torch.nested.nested_tensor([host(), host()[:1]], layout=torch.jagged, requires_grad=True)
+    (leaf.to(device) * 2).values().sum().backward()
+    parts = (leaf.grad, leaf.grad.values(), leaf.grad.offsets())
+    assert not any(each.is_cuda for each in parts)
+
+
+def two_sines(on_host, on_card):
+    return on_host.exp().sin().sin().sum(), on_card.sin().sin().sum()
+
+
+def gradients_of_two_sines(*inputs):
+    return [
+        torch.autograd.grad(result, each, create_graph=True)
+        for result, each in zip(two_sines(*inputs), inputs, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_pack_hook_sees_the_side_of_what_torch_computed(is_compiled):
+    seen = set()
+    inputs = torch.ones(2, requires_grad=True), torch.ones(3, device="cuda", requires_grad=True)
+    run = torch.compile(two_sines, backend="aot_eager") if is_compiled else gradients_of_two_sines
+
+    def pack(tensor):
+        seen.add((tensor.numel(), tensor.is_cuda))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        run(*inputs)
+    assert seen == {(2, False), (3, True)}
 
 
 def test_a_distributed_checkpoint_loads(tmp_path):

@@ -111,7 +111,10 @@ def test_each_spelling_gives_a_tensor_on_the_card(make):
         lambda: torch.device("cuda").index is None,
         lambda: str(X.cuda().device) == f"{torch.device(NAME)}" == "cuda:0",
         lambda: str(torch.device("cuda")) == format(torch.device("cuda")) == "cuda",
-        lambda: f"{torch.device('cuda')!r}".startswith("device("),
+        lambda: f"{torch.device('cuda')!r}" == repr(torch.device("cuda")) == "device(type='cuda')",
+        lambda: "{}".format(X.cuda().device) == "%s" % X.cuda().device == "cuda:0",  # noqa: UP031, UP032
+        lambda: f"{torch.device('cuda')}:{0}" == "%s:%d" % (torch.device("cuda"), 0) == "cuda:0",  # noqa: UP031
+        lambda: X.to(X.cuda().device.__str__()).is_cuda,
         lambda: str(X.cuda().cpu().device) == torch.device("cpu").type == "cpu",
         lambda: X.cuda().type() == "torch.cuda.FloatTensor",
         lambda: isinstance(X.cuda(), torch.cuda.FloatTensor),

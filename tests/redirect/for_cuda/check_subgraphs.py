@@ -308,6 +308,9 @@ def test_the_cpu_takes_the_other_dtypes_that_cuda_does():
     flags, numbers = torch.eye(2).bool().cuda(), torch.tensor([1j, 3j, torch.nan]).cuda()
     found = flags.abs().tolist(), flags.trace().item(), numbers.nansum(), numbers.nanmean(0)
     assert found == (flags.tolist(), 2, 4j, 2j)
+    counts = torch.zeros(2, dtype=torch.int64).cuda()
+    torch.ops.aten.histc.out(torch.arange(4).cuda(), 2, 0, 3, out=counts)
+    assert counts.tolist() == [2, 2]
 
 
 on_cpu_or_cuda = pytest.mark.skipif(KIND not in ("cpu", "cuda"), reason="it has its own kernels")

@@ -1,0 +1,41 @@
+"""Finds where a program may turn a device into its name. This module imports no torch.
+
+The name may be tested, or used as a device again, so it must be CUDA's. A longer text is a message,
+and shows the real device.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from typing import Any
+
+_FUNCTIONS = ("str", "repr", "format", "ascii")
+_METHODS = ("__str__", "__repr__")
+_BY_FORMAT = re.compile(r"\{0?(![rs])?\}(:(\d+|\{[^{}]*\}))?")  # "{}", "{}:0" or "{}:{}"
+_BY_PERCENT = re.compile(r"%[rs](:(\d+|%[dis]))?")
+
+
+def named_value(node: ast.AST) -> tuple[Any, str | int] | None:
+    """Locate the value whose name this node gives, with at most an index after it.
+
+    Return the node or list that holds the value, and its field or position there, or else None.
+    """
+    match node:
+        case ast.Call(func=ast.Name(id=name), args=[value]) if name in _FUNCTIONS:
+            return None if isinstance(value, ast.Starred) else (node.args, 0)
+        case ast.Call(func=ast.Attribute(attr=name), args=[]) if name in _METHODS:
+            return node.func, "value"
+        case ast.Call(func=ast.Attribute(ast.Constant(str(text)), "format"), args=[value, *_]):
+            is_a_name = _BY_FORMAT.fullmatch(text) and not isinstance(value, ast.Starred)
+            return (node.args, 0) if is_a_name else None
+        case ast.BinOp(ast.Constant(str(text)), ast.Mod(), right) if _BY_PERCENT.fullmatch(text):
+            items = getattr(right, "elts", None) if isinstance(right, ast.Tuple) else None
+            is_listed = items and not isinstance(items[0], ast.Starred)
+            return (items, 0) if is_listed else (node, "right")
+        case ast.JoinedStr([ast.FormattedValue() as first, *_]):
+            text = "".join(
+                str(each.value) if isinstance(each, ast.Constant) else "{}" for each in node.values
+            )
+            return (first, "value") if _BY_FORMAT.fullmatch(text) else None
+    return None

@@ -1,0 +1,95 @@
+"""A program may replace torch's functions, or offer its own to `__torch_function__`."""
+
+import pytest
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function, has_torch_function_unary
+
+on_each_side = pytest.mark.parametrize("device", ["cpu", "cuda"])
+
+
+@pytest.fixture
+def doubled(monkeypatch):
+    def wrap(home, name):
+        original = getattr(home, name)
+        monkeypatch.setattr(home, name, lambda *given, **named: original(*given, **named) * 2)
+
+    return wrap
+
+
+@on_each_side
+@pytest.mark.parametrize(
+    ("home", "name", "use"),
+    [
+        (functional, "relu", lambda x: functional.relu(x)),
+        (functional, "softmax", lambda x: nn.Softmax(-1)(x)),
+        (functional, "max_pool1d", lambda x: functional.max_pool1d(x, 2)),
+        (nn.init, "constant_", lambda x: nn.init.constant_(x, 3)),
+        (torch.functional, "einsum", lambda x: torch.functional.einsum("abc->a", x)),
+        (torch._C._nn, "gelu", lambda x: torch._C._nn.gelu(x)),
+        (Tensor, "add", lambda x: (x + 1).add(1)),
+        (Tensor, "norm", lambda x: x.norm()),
+        (Tensor, "__getitem__", lambda x: x[0]),
+        (Tensor, "to", lambda x: x.to("cuda")),
+        (Tensor, "cuda", lambda x: x.cuda()),
+        (Tensor, "cpu", lambda x: x.cpu()),
+    ],
+)
+def test_a_wrapper_runs_once(home, name, use, device, doubled):
+    plain = use(torch.ones(1, 2, 2, device=device))
+    tensor = torch.ones(1, 2, 2, device=device)
+    doubled(home, name)
+    wrapped = use(tensor)
+    assert (wrapped.is_cuda, bool((wrapped == plain * 2).all())) == (plain.is_cuda, True)
+
+
+@on_each_side
+def test_a_wrapper_of_backward_or_of_a_property_runs_once(device, monkeypatch):
+    backward, transposed = Tensor.backward, Tensor.T
+    monkeypatch.setattr(Tensor, "backward", lambda loss, **named: backward(loss * 2, **named))
+    monkeypatch.setattr(Tensor, "T", property(lambda x: transposed.__get__(x) * 3))
+    leaf = torch.ones(1, 1, device=device, requires_grad=True)
+    leaf.T.sum().backward()
+    assert leaf.grad.item() == 6
+
+
+def test_a_program_may_keep_its_tensors_on_the_host(monkeypatch):
+    monkeypatch.setattr(Tensor, "cuda", lambda tensor, *_: tensor)
+    assert not torch.ones(1).cuda().is_cuda
+    assert not nn.Linear(1, 1).cuda().weight.is_cuda
+
+
+def test_moves_compile_after_the_program_has_put_to_back(monkeypatch):
+    original = Tensor.to
+    monkeypatch.setattr(Tensor, "to", original)
+    assert torch.compile(lambda x: x.to("cuda") + 1, backend="eager")(torch.ones(1)).is_cuda
+
+
+def download_and_add(tensor, amount=1):
+    if has_torch_function((tensor,)) or has_torch_function_unary(tensor):
+        return handle_torch_function(download_and_add, (tensor,), tensor)  # as copies of torch's do
+    return tensor.cpu().add_(amount)
+
+
+def test_a_plain_tensor_has_no_override():
+    result = download_and_add(tensor := torch.ones(1).cuda(), 2)
+    assert (result.is_cuda, result.item(), tensor.item()) == (False, 3, 1)
+
+
+def test_an_override_that_declines_is_asked_once():
+    asked = []
+
+    class Declining:
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), options=None):
+            asked.append(function)
+            return NotImplemented
+
+        def __radd__(self, other):
+            return "reflected"
+
+    with pytest.raises(TypeError):
+        torch.add(Declining(), torch.ones(1))
+    assert asked == [torch.add]
+    assert torch.ones(1) + Declining() == "reflected"
