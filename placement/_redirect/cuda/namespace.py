@@ -1,7 +1,7 @@
 """The modules that redirected code gets for `torch.cuda` and `torch.accelerator`.
 
 A name with no stand-in goes to the vendor's function. Where the vendor has none, a query gets a
-default answer, and anything else is refused.
+default answer, and anything else is refused unless torch can do it with no card.
 """
 
 from __future__ import annotations
@@ -9,9 +9,10 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import cache
+from pkgutil import resolve_name
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -184,27 +185,35 @@ def _stand_in_for(path: str) -> Any:
         return graphs.graph_stand_in(name)
     if name.endswith("Tensor") and hasattr(torch, name):
         return cuda_type(name)
-    return stand_in(path, _forward_to_the_vendor(name))
+    return stand_in(path, _forward_to_the_vendor(name, path))
 
 
-def _forward_to_the_vendor(name: str) -> Callable[..., Any]:
-    """Return a function that forwards `torch.cuda.<name>` to the vendor's module."""
+def _forward_to_the_vendor(name: str, path: str) -> Callable[..., Any]:
+    """Return a function that forwards `torch.cuda.<name>`, found at `path`, to the vendor."""
 
     def call(*arguments: Any, **options: Any) -> Any:
-        """Call the vendor's function. If there is none, return a default answer or raise."""
+        """Call the vendor's function. If there is none, give a default answer or torch's own."""
         function = getattr(target.vendors_module(), name, None)
         if function is None and name in _DEFAULT_ANSWERS:
             answer = _DEFAULT_ANSWERS[name]
             notes.change(f"torch.cuda.{name} {'does nothing' if answer is None else 'is made up'}")
             return copy(answer)
         if function is None:
-            target.refuse(f"torch.cuda.{name}", "Skip the call, or the option that leads to it.")
+            return _call_without_a_card(path, *arguments, **options)
         bound = inspect.signature(function).bind(*arguments, **options)
         if "device" in bound.signature.parameters:
             bound.arguments["device"] = cards.card_for(bound.arguments.get("device")).torch_device
         return function(*bound.args, **bound.kwargs)
 
     return call
+
+
+def _call_without_a_card(path: str, /, *arguments: Any, **options: Any) -> Any:
+    """Call torch's own function, as plain `python` does, and refuse it if it needs a real card."""
+    if not torch.cuda.is_available():  # or it would act on a card that the program does not use
+        with suppress(Exception):
+            return resolve_name(path)(*arguments, **options)
+    return target.refuse(path, "Skip the call, or the option that leads to it.")
 
 
 def driver_stand_in(name: str) -> Callable[..., Any]:

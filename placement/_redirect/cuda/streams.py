@@ -56,6 +56,7 @@ class _Stream:
     """A stream for a device that has none. Its work goes to the device's single queue."""
 
     cuda_stream = stream_id = device_index = 0
+    device_type = 1  # the number by which torch knows CUDA
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self.device, self.priority = real_device("cuda" if device is None else device), priority

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from placement._core.imports import after_import
+from placement._core.mode_calls import remember_originals
 from placement._redirect import devices, steps, tracing
 from placement._redirect.cuda import (
     checkpoints,
@@ -29,6 +30,7 @@ def start(device_type: str, on_use: Callable[[], None]) -> None:
     `device_type` is that of the real device, and "cpu" starts the GPU emulation. `on_use` is called
     when the program first uses the device.
     """
+    remember_originals()
     target.on_use = [on_use, steps.start_if_needed, groups.extend_gloo_if_needed]
     if not target.is_found:  # an emulated GPU must track tensors from the very first
         target.hardware = hardware_for(required_backend() or device_type)

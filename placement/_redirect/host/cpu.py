@@ -30,7 +30,6 @@ from placement._redirect.host import (
     half_precision,
     meshes,
     mode,
-    originals,
     proxies,
     saved_tensors,
     scripts,
@@ -60,7 +59,6 @@ def _start_emulation() -> Cpu:
         if issubclass(type(each), Tensor):
             mark_side(each, HOST)
     for part in (
-        originals,
         generators,
         autocast,
         gradients,

@@ -23,8 +23,8 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._device import DeviceContext
 
+from placement._core.mode_calls import given_faithfully, real_call
 from placement._redirect.host import half_precision, rules
-from placement._redirect.host.originals import original_of, torchs_own
 from placement._redirect.host.rules import RULES, WITH_NO_SIDE
 from placement._redirect.host.sides import MARK, gpu, own_storage
 from placement._redirect.patches import patch
@@ -50,8 +50,8 @@ class Sides(TorchFunctionMode):
             result = _call_the_overrides(function, types, arguments, options or {})
             if result is not NotImplemented:
                 return result
-        if function not in torchs_own:
-            function = original_of(function, sys._getframe(1))
+        if function not in given_faithfully:
+            function, options = real_call(function, arguments, options, sys._getframe(1))
         if function in WITH_NO_SIDE:
             return function(*arguments, **options) if options else function(*arguments)
         if rule := RULES.get(function):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import torch
 
+from placement._core.mode_calls import remember_originals
 from placement._errors import PlacementError, first_cause
 from placement._simulator.install import check_version
 from placement._simulator.settings import Settings, state
@@ -54,6 +55,7 @@ def _take_cudas_place(settings: Settings) -> None:
         streams,
     )
 
+    remember_originals()  # for the function mode that captures graphs
     native.call("be_cuda")
     limits.install()  # first, since it removes each CUDA function, and the others add theirs back
     runtime.install(settings)

@@ -70,6 +70,8 @@ def _share(storage: UntypedStorage) -> tuple[Any, ...]:
 
     The tuple has the fields that torch/multiprocessing/reductions.py takes from `_share_cuda_`.
     """
+    if storage.device.type != "cuda":
+        raise RuntimeError("_share_cuda_: only available on CUDA")
     index, size = storage.device.index, storage.nbytes()
     if not size:
         return index, None, 0, 0, None, 0, None, False

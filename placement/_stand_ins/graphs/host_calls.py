@@ -6,11 +6,13 @@ sides.
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from placement._core.mode_calls import real_call
 from placement._stand_ins.graphs.capturing import refuse_a_wait
 from placement._stand_ins.graphs.recorder import Recorder
 from placement._stand_ins.graphs.steps import tensors_in
@@ -33,6 +35,7 @@ class HostCalls(TorchFunctionMode):
 
         Raise if it would make the host wait for the device.
         """
+        function, options = real_call(function, arguments, options, sys._getframe(1))
         options, name, recorder = options or {}, getattr(function, "__name__", ""), self._recorder
         is_the_devices = _any_is_cuda((arguments, options))
         if is_the_devices and name in _READING:

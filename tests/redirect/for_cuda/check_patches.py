@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import handle_torch_function, has_torch_function, has_torch_function_unary
+from truth import not_on
 
 on_each_side = pytest.mark.parametrize("device", ["cpu", "cuda"])
 
@@ -93,3 +94,24 @@ def test_an_override_that_declines_is_asked_once():
         torch.add(Declining(), torch.ones(1))
     assert asked == [torch.add]
     assert torch.ones(1) + Declining() == "reflected"
+
+
+@on_each_side
+@pytest.mark.filterwarnings("ignore:.*chain_matmul")
+def test_no_argument_is_lost_on_the_way_to_a_function_mode(device):
+    ones, out = torch.ones(2, 2, device=device), torch.zeros(2, 2, device=device)
+    torch.chain_matmul(ones, ones, out=out)
+    assert out.sum() == 8
+    if torch.__version__ >= "2.6":
+        assert functional.l1_loss(out, ones, reduction="sum", weight=ones * 3) == 12
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="l1_loss has no weight")
+@not_on("xla", "it has no graphs")
+def test_a_captured_graph_runs_a_wrapper_once_and_loses_no_argument(doubled):
+    ones, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
+    doubled(functional, "relu")
+    with torch.cuda.graph(graph):
+        loss = functional.l1_loss(functional.relu(ones), ones, reduction="sum", weight=ones * 3)
+    graph.replay()
+    assert loss == 6

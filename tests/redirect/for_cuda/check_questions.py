@@ -68,6 +68,11 @@ def test_the_cache_of_fft_plans_can_be_cleared():
     assert torch.backends.cuda.cufft_plan_cache[0].size == 0
 
 
+def test_what_torch_does_with_no_card_still_works():
+    source = "template <typename T> T same(T x) { return x; }"
+    assert callable(cuda.jiterator._create_jit_fn(source))  # noqa: SLF001 (documented by torch)
+
+
 def test_torchs_private_questions_find_the_device():
     kind = torch._utils._get_available_device_type()  # noqa: SLF001
     assert (kind, torch._utils._get_device_module(kind).is_available()) == ("cuda", True)  # noqa: SLF001
