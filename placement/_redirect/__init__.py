@@ -89,7 +89,7 @@ def _install_import_hooks() -> None:
     names.publish(
         **dict.fromkeys(["read_attribute", "read_device_field", "as_cuda_device"], _unchanged),
         **dict.fromkeys(["context_device", "comparable", "match_subject"], _unchanged),
-        **dict.fromkeys(["callee", "decorator", "receiver"], _unchanged),
+        **dict.fromkeys(["callee", "converter", "decorator", "receiver"], _unchanged),
         **dict.fromkeys(["before_read", "before_backward"], _unchanged),
         device_class=None,
         class_of=type,

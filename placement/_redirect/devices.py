@@ -162,6 +162,16 @@ def as_cuda_device(value: Any) -> Any:
     return torch.device(_cuda_text(index)) if is_cuda else value
 
 
+def converter(function: Any) -> Any:
+    """Return, in place of `str`, a function that gives the redirected device its CUDA name."""
+    return _text_of if function is str else function
+
+
+def _text_of(*values: Any) -> str:
+    """Replace `str`, with CUDA's name for the redirected device."""
+    return str(as_cuda_device(values[0]), *values[1:])
+
+
 def _cuda_text(index: int | None) -> str:
     """Return "cuda:N" for an index, or "cuda" for None."""
     return "cuda" if index is None else f"cuda:{index}"

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import pkgutil
 import re
+import sys
+from collections.abc import Container, Iterable
 from difflib import get_close_matches
+from glob import escape, glob
+from pathlib import Path
+from typing import NoReturn
 
 from placement._select.required import vendors_packages
 
@@ -45,13 +51,38 @@ def _import_names(option: str, typed: list[str], known: dict[str, set[str]]) -> 
     for text in (part for each in typed for part in each.split(",")):
         first, dot, rest = text.strip().lower().partition(".")
         if _normalize_name(first) not in known:
-            guess = "".join(f" Did you mean {n!r}?" for n in get_close_matches(first, known, 1))
-            raise ValueError(
-                f"{option} {text!r} names no installed package.{guess} Give the name that is "
-                "imported, and repeat the option for each package."
-            )
-        names |= {f"{package}{dot}{rest}" for package in known[_normalize_name(first)]}
+            _refuse(option, text, get_close_matches(first, known, 1))
+        packages = known[_normalize_name(first)]
+        folders = _subfolders(sys.path, packages)
+        for part in rest.split(".") if rest and folders else ():
+            if part not in (there := _module_names(folders)):
+                guesses = get_close_matches(part, there, 1)
+                _refuse(option, text, [text.strip().lower().replace(part, n) for n in guesses])
+            folders = _subfolders(folders, {part})
+        names |= {f"{package}{dot}{rest}" for package in packages}
     return names
+
+
+def _refuse(option: str, text: str, guesses: list[str]) -> NoReturn:
+    """Raise the ValueError for an option's value that names no package."""
+    guess = "".join(f" Did you mean {each!r}?" for each in guesses)
+    raise ValueError(
+        f"{option} {text!r} names no installed package.{guess} Give the name that is "
+        "imported, and repeat the option for each package."
+    )
+
+
+def _subfolders(folders: Iterable[str], names: Container[str] | None = None) -> list[str]:
+    """Return the folders inside these ones: all, or those with one of the lower-case `names`."""
+    inside = (each for folder in folders for each in glob(os.path.join(escape(folder), "*", "")))
+    return [each for each in inside if names is None or Path(each).name.lower() in names]
+
+
+def _module_names(folders: list[str]) -> set[str]:
+    """Return the lower-case names that can be imported from the folders, namespaces included."""
+    names = [each.name for each in pkgutil.iter_modules(folders)]
+    names += [Path(each).name for each in _subfolders(folders)]
+    return {name.lower() for name in names}
 
 
 def _normalize_name(name: str) -> str:
@@ -68,5 +99,5 @@ def _known_names() -> dict[str, set[str]]:
     for package, distributions in providers.items():
         for distribution in distributions:
             of_distributions.setdefault(_normalize_name(distribution), set()).add(package.lower())
-    packages = [*_NEVER, *providers, *(module.name for module in pkgutil.iter_modules())]
+    packages = [*_NEVER, *providers, *_module_names(sys.path)]
     return of_distributions | {_normalize_name(package): {package.lower()} for package in packages}

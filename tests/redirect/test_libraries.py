@@ -75,6 +75,7 @@ def test_an_upgrade_that_brings_torch_is_noticed(project, install):
             ["--skip", "pytets"],
             "--skip 'pytets' names no installed package. Did you mean 'pytest'?",
         ),
+        (["--skip", "_pytest.confg"], "no installed package. Did you mean '_pytest.config'?"),
         (["--skip", "pytest", "--package", "PyTest"], "by both --package and --skip"),
     ],
 )

@@ -131,7 +131,8 @@ def _move_module(module: Module, move: Callable[[], Any], device: Any) -> Any:
     if isinstance(device, DeviceClass) and lacks_float64(device):
         module._apply(lambda each: move_and_narrow(each, device) if each.dtype in DOUBLES else each)
     result = move()
-    _keep_parameters(module, before)
+    if not torch.__future__.get_overwrite_module_params_on_conversion():
+        _keep_parameters(module, before)
     return result
 
 

@@ -49,8 +49,9 @@ def _null_context(*_: object, **__: object) -> Iterator[None]:
 
 
 def _cudart() -> Any:
-    """Replace `torch.cuda.cudart`, with profiler functions that only report success."""
-    return SimpleNamespace(cudaProfilerStart=int, cudaProfilerStop=int)  # 0 is success
+    """Replace `torch.cuda.cudart`, whose profiling and pinning only report success, as 0."""
+    names = ("cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister", "cudaHostUnregister")
+    return SimpleNamespace(**dict.fromkeys(names, lambda *_: 0))
 
 
 def _make_graphed_callables(*arguments: Any, **options: Any) -> Any:
@@ -142,7 +143,10 @@ _DRIVER_STAND_INS: dict[str, Callable[..., Any]] = {
     "_cuda_isCurrentStreamCapturing": is_capturing,
     **dict.fromkeys(["_cuda_clearCublasWorkspaces", "_cuda_emptyCache"], _do_nothing),
 }
-_REEXPORTED = ("memory", "random", "streams", "graphs", "autocast_mode", "grad_scaler", "common")
+_REEXPORTED = (
+    *("memory", "random", "streams", "graphs", "_utils"),
+    *("autocast_mode", "grad_scaler", "common"),
+)
 
 
 class _Namespace(ModuleType):

@@ -57,6 +57,11 @@ def cudnn_version(function: Any) -> Any:
     return _note_made_up_version("cuDNN", _CUDNN) if is_asked_by_the_program() else function()
 
 
+def is_there(function: Any) -> Any:
+    """Tell the user's own code that torch has CUDA and cuDNN, and a library the real answer."""
+    return is_asked_by_the_program() or function()
+
+
 def compiled_version() -> Any:
     """Return the made-up version of CUDA as a number, such as 12080."""
     major, minor = map(int, _note_made_up_version("CUDA", _CUDA).split("."))

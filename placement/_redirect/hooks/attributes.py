@@ -48,6 +48,8 @@ def read_attribute(owner: Any, name: str) -> Any:
         return AttributeHolder(name, driver_stand_in(name))
     if owner is torch.version and name == "cuda":
         return AttributeHolder(name, cuda_version(owner.cuda))
+    if name == "cuda_stream" and isinstance(owner, torch.Stream) and not hasattr(owner, name):
+        return AttributeHolder(name, owner.stream_id)
     if name == "cufft_plan_cache" and owner is torch.backends.cuda:
         return AttributeHolder(name, plan_cache)
     if not issubclass(type(owner), _CONCERNED):

@@ -49,6 +49,7 @@ def start(device_type: str, on_use: Callable[[], None]) -> None:
         match_subject=comparisons.match_subject,
         comparable=comparisons.comparable,
         as_cuda_device=devices.as_cuda_device,
+        converter=devices.converter,
         context_device=devices.context_device,
         import_stand_in=namespace.import_stand_in,
         import_all=namespace.import_all,

@@ -104,8 +104,9 @@ def _translate_for_module(
         named = {name: _translate_argument(name, value, module) for name, value in options.items()}
         return arguments, named
     by_position, declared = _parameters(function, module)
-    # `checkpoint(own_function, device="cuda")` only passes it on.
-    passes_on = bool(arguments) and callable(arguments[0])
+    # `checkpoint(own_function, device="cuda")` only passes it on. `skip_init` uses it.
+    passes_on = bool(arguments) and callable(arguments[0]) and not library_of(arguments[0])
+    passes_on &= getattr(function, "__name__", "") != "skip_init"
     # A library's configuration keeps whatever it is given.
     keeps = isinstance(function, type) and not issubclass(function, torch.nn.Module)
     takes_any = not passes_on and not (keeps and module.partition(".")[0] != "torch")

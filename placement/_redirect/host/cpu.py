@@ -75,10 +75,10 @@ def _start_emulation() -> Cpu:
         extensions,
         fast_paths,
         gpu_features,
+        half_precision,
         mode,
     ):
         part.start()
-    half_precision.slow_dtypes()  # asked now, since inside a JIT trace its operators would raise
     after_import("torch._dynamo", lambda _: import_module(f"{__package__}.graphs").start())
     return Cpu()
 

@@ -7,7 +7,7 @@ serve the backward pass and compiled code too.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -23,7 +23,10 @@ __tracebackhide__ = True
 _OPERATORS = """mm addmm bmm baddbmm addbmm _convolution convolution_backward
     _scaled_dot_product_flash_attention_for_cpu
     _scaled_dot_product_flash_attention_for_cpu_backward"""
-# The functions that call those operators. Our kernels slow every call down, so they are registered
+# On any CPU, these lack a half-precision kernel, or round positions that CUDA keeps in float32.
+_ALWAYS = """grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
+    smooth_l1_loss_backward"""
+# The functions that call `_OPERATORS`. Our kernels slow every call down, so they are registered
 # only once half precision is first used.
 PRODUCTS = """linear bilinear matmul __matmul__ __rmatmul__ mm addmm bmm baddbmm addbmm einsum
     tensordot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d lstm gru
@@ -34,6 +37,12 @@ _NO_KERNEL = re.compile(
 )
 _HALVES = (torch.float16, torch.bfloat16)
 _FEW_ROWS = 8  # for these, converting the weights takes longer than the product
+
+
+def start() -> None:
+    """Register the float32 kernels that every CPU needs, and find which dtypes are slow here."""
+    _register_float32_kernels(_ALWAYS, _HALVES)
+    slow_dtypes()  # asked now, since inside a JIT trace its operators would raise
 
 
 def overloads(names: str) -> Iterator[Any]:
@@ -69,35 +78,34 @@ def widen_if_slow(dtype: torch.dtype) -> bool:
     """
     if is_slow := dtype in slow_dtypes():
         notes.change(f"products in {dtype} go through float32")
-        _register_float32_kernels()
+        _register_float32_kernels(_OPERATORS, slow_dtypes())
     return is_slow
 
 
 @cache
-def _register_float32_kernels() -> torch.library.Library:
-    """Register kernels that run slow half-precision products in float32.
+def _register_float32_kernels(names: str, dtypes: Collection[torch.dtype]) -> torch.library.Library:
+    """Register kernels that run the named operators in float32, when they are given these dtypes.
 
     They last as long as the returned library does.
     """
     library = torch.library.Library("aten", "IMPL")
-    for operator in overloads(_OPERATORS):
+    for operator in overloads(names):
         overload = operator.name().partition(".")[2]
         if overload == "" or (overload == "out" and "mm" in operator.name()):
             # Every call passes this key, and these operators have nothing of their own there.
-            library.impl(
-                operator, partial(_float32_kernel, operator), "BackendSelect", with_keyset=True
-            )
+            kernel = partial(_float32_kernel, operator, dtypes)
+            library.impl(operator, kernel, "BackendSelect", with_keyset=True)
     return library
 
 
-def _float32_kernel(operator: Any, keys: Any, /, *arguments: Any, **options: Any) -> Any:
-    """Run a product in float32 and cast back, if its dtype is slow here and converting pays."""
+def _float32_kernel(
+    operator: Any, dtypes: Any, keys: Any, /, *arguments: Any, **options: Any
+) -> Any:
+    """Run an operator in float32 and cast back, if it has one of `dtypes` and converting pays."""
     keys = keys.remove(DispatchKey.BackendSelect)
     with torch._C.DisableTorchFunction():
-        dtype = arguments[0].dtype
-        if dtype not in slow_dtypes() or not _should_use_float32(
-            operator, keys, arguments, options
-        ):
+        dtype: Any = getattr(arguments[0], "dtype", None)  # a gradient may be undefined
+        if dtype not in dtypes or not _should_use_float32(operator, keys, arguments, options):
             return operator.redispatch(keys, *arguments, **options)
         wide = {name: _upcast(value, dtype) for name, value in options.items()}
         result = operator.redispatch(keys, *[_upcast(each, dtype) for each in arguments], **wide)

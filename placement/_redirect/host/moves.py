@@ -34,6 +34,13 @@ def to_rule(function: Any, arguments: Any, options: Any) -> Any:
     return finish_move(tensor, function(_to_be_moved(tensor, side), *rest, **options), side)
 
 
+def parse_to_rule(function: Any, arguments: Any, options: Any) -> Any:
+    """Parse the arguments of `Module.to`. A tensor among them names its side, host or GPU."""
+    device, *rest = function(*arguments, **options)
+    like = arguments[0] if arguments else options.get("tensor")
+    return (side_of(like) if isinstance(like, Tensor) and like.is_cpu else device, *rest)
+
+
 def cpu_rule(function: Any, arguments: Any, options: Any) -> Any:
     """Call `Tensor.cpu`, copying if the tensor is on the emulated GPU."""
     tensor, *rest = arguments

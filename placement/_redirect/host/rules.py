@@ -153,6 +153,10 @@ def _from_data_rule(function: Any, arguments: Any, options: Any) -> Any:
     data = arguments[0] if arguments else options.get("data", options.get("obj"))
     is_here = isinstance(data, Tensor) and data.is_cpu
     device = options.get("device")
+    if arguments and type(data).__name__ == "PyCapsule":  # of DLPack
+        return _from_data_rule(
+            function, (torch.utils.dlpack.from_dlpack(data), *arguments[1:]), options
+        )
     if device is None:
         device = _default_device() or (side_of(data) if is_here else HOST)
     side = side_named(device)
@@ -327,7 +331,8 @@ def _build_rules() -> dict[Any, Rule]:
         **dict.fromkeys(
             [tensor.set_, tensor.backward, torch.autograd.backward], autocast.call_unchanged
         ),
-        **dict.fromkeys([tensor._base.__get__, torch._C._nn._parse_to], autocast.call_unchanged),
+        tensor._base.__get__: autocast.call_unchanged,
+        torch._C._nn._parse_to: moves.parse_to_rule,
         **{getattr(torch, name): _foreach_rule for name in for_each},
         aten.copy.default: _same_side_as_self_rule,
         **dict.fromkeys([aten.clone.default, aten.lift_fresh_copy.default], _aten_clone_rule),

@@ -58,6 +58,8 @@ WRAPPED = {
     "torch.nn.parallel:DistributedDataParallel.__init__": "cuda.groups:init_ddp",
     "torch.nn.parallel:parallel_apply": "cuda.parallel:parallel_apply",
     "torch.backends.cudnn:version": "cuda.versions:cudnn_version",
+    "torch.backends.cudnn:is_available": "cuda.versions:is_there",
+    "torch.backends.cuda:is_built": "cuda.versions:is_there",
     "torch.backends.cuda:sdp_kernel": "cuda.attention:sdp_kernel",
     "torch.backends.cuda:enable_math_sdp": "cuda.attention:enable_math_sdp",
     "torch.backends.cuda:blas_workspace_size": "cuda.tuning:workspace_size",

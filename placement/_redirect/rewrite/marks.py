@@ -21,7 +21,7 @@ METHODS = frozenset({"to", "cuda", "cpu", "type", "get_device", "numpy", "get_st
 }
 WIDENING = frozenset({"double", "cdouble"})  # marked only where the device lacks float64
 ATTRIBUTES = frozenset({"to", "cuda", "cpu", "is_cuda", "is_cpu", "device", "accelerator"}) | {
-    *("next_functions", "device_type", "cufft_plan_cache"),
+    *("next_functions", "device_type", "cufft_plan_cache", "cuda_stream"),
 }
 REPLACED_MODULES = ("torch.cuda.", "torch.accelerator.")
 DRIVER_PREFIX = "_cuda_"  # of the names in `torch._C` that only a CUDA build has

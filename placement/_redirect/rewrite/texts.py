@@ -39,3 +39,11 @@ def named_value(node: ast.AST) -> tuple[Any, str | int] | None:
             )
             return (first, "value") if _BY_FORMAT.fullmatch(text) else None
     return None
+
+
+def is_a_converter(node: ast.AST, parent: ast.AST) -> bool:
+    """Return True for the `str` in `map(str, ...)` or `default=str`, which may get a device."""
+    if not (isinstance(node, ast.Name) and node.id == "str"):
+        return False
+    is_mapped = isinstance(parent, ast.Call) and getattr(parent.func, "id", "") == "map"
+    return is_mapped or (isinstance(parent, ast.keyword) and parent.arg == "default")

@@ -108,6 +108,8 @@ def _transform_for(place: _Place, calls: marks.Calls, types: comparisons.DeviceT
         return _wrap_with_item if marks.may_be_a_device(node.context_expr) else None
     if place.field != "format_spec" and texts.named_value(node):
         return _wrap_named_value
+    if texts.is_a_converter(node, place.parent):
+        return _wrap_converter
     if isinstance(node, ast.Call):
         return _transform_for_a_call(node, calls)
     if place.field == "decorator_list":
@@ -228,6 +230,11 @@ def _wrap_named_value(node: ast.AST) -> list[ast.AST]:
             _hook_call_if_a_device("as_cuda_device", slots[key]), slots[key]
         )
     return [node]
+
+
+def _wrap_converter(node: ast.Name) -> list[ast.AST]:
+    """Rewrite the `str` in `map(str, ...)` as `converter(str)`."""
+    return [_hook_call("converter", node)]
 
 
 def _hook_call_if_a_device(hook: str, value: ast.expr) -> ast.expr:

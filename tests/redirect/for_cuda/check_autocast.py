@@ -135,3 +135,21 @@ def test_a_fourier_transform_stays_in_half_precision():
     spectrum = torch.fft.rfft(x)
     assert spectrum.dtype == torch.complex32
     torch.testing.assert_close(torch.fft.irfft(spectrum), x)
+
+
+@pytest.mark.skipif(KIND != "cpu", reason="a vendor has its own kernels")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_grid_is_sampled_at_float32_positions(dtype):
+    torch.manual_seed(0)
+    image, grid = torch.rand(1, 1, 300, 300).to(dtype), torch.rand(1, 9, 9, 2).to(dtype)
+    expected = functional.grid_sample(image.float(), grid.float(), align_corners=False)
+    found = functional.grid_sample(image.cuda().requires_grad_(), grid.cuda(), align_corners=False)
+    functional.smooth_l1_loss(found, found.detach() * 2).backward()
+    assert torch.equal(found.cpu(), expected.to(dtype))
+
+
+@pytest.mark.skipif(KIND != "cpu", reason="a vendor has its own kernels")
+def test_attention_takes_an_undefined_gradient_once_half_precision_is_in_use():
+    torch.ones(8, 8).cuda().half() @ torch.ones(8, 8).cuda().half()
+    query = torch.rand(1, 1, 2, 2, dtype=torch.float64).cuda().requires_grad_()
+    assert torch.autograd.gradcheck(functional.scaled_dot_product_attention, [query] * 3)

@@ -408,6 +408,7 @@ def test_a_tensor_stays_as_it_is_when_a_cycle_with_its_storage_is_collected():
 def test_dlpack_keeps_the_side(make):
     ways = (make(), make().__dlpack__(), torch.utils.dlpack.to_dlpack(make()[1:]))
     assert [torch.from_dlpack(each).is_cuda for each in ways] == [make is card] * 3
+    assert torch.asarray(torch.utils.dlpack.to_dlpack(make())).is_cuda == (make is card)
 
 
 @pytest.mark.parametrize(("make", "total"), [(host, 8), (card, 4)])
@@ -491,3 +492,29 @@ def test_a_distributed_checkpoint_loads(tmp_path):
     checkpoint.save({"it": card()}, checkpoint_id=tmp_path)
     checkpoint.load(state := {"it": card() * 0}, checkpoint_id=tmp_path)
     assert (state["it"].is_cuda, state["it"].sum().item()) == (True, 4)
+
+
+@pytest.mark.parametrize("make", [host, card])
+@pytest.mark.parametrize("other", [host, card])
+def test_a_module_follows_a_tensor(make, other):
+    layer = nn.Linear(2, 2).to(other().device).to(make().half())
+    assert (layer.weight.is_cuda, layer.weight.dtype) == (make is card, torch.float16)
+
+
+def test_skip_init_makes_the_programs_own_class_on_the_device():
+    class Own(nn.Linear):
+        pass
+
+    for kind in (nn.Linear, Own):
+        assert nn.utils.skip_init(kind, 2, 2, device="cuda").weight.is_cuda
+
+
+def test_a_move_replaces_parameters_if_the_program_asks_for_that():
+    layer = nn.Linear(2, 2)
+    weight = layer.weight
+    torch.__future__.set_overwrite_module_params_on_conversion(True)
+    try:
+        layer.cuda()
+    finally:
+        torch.__future__.set_overwrite_module_params_on_conversion(False)
+    assert (weight.is_cuda, layer.weight.is_cuda) == (False, True)

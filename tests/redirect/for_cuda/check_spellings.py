@@ -1,6 +1,7 @@
 import argparse
 import functools
 import importlib
+import json
 import operator
 import types
 
@@ -115,6 +116,10 @@ def test_each_spelling_gives_a_tensor_on_the_card(make):
         lambda: "{}".format(X.cuda().device) == "%s" % X.cuda().device == "cuda:0",  # noqa: UP031, UP032
         lambda: f"{torch.device('cuda')}:{0}" == "%s:%d" % (torch.device("cuda"), 0) == "cuda:0",  # noqa: UP031
         lambda: X.to(X.cuda().device.__str__()).is_cuda,
+        lambda: list(map(str, [X.cuda().device, 1])) == ["cuda:0", "1"],
+        lambda: json.dumps(X.cuda().device, default=str) == '"cuda:0"',
+        lambda: torch.backends.cuda.is_built() and torch.backends.cudnn.is_available(),
+        lambda: isinstance(torch.cuda.current_stream().cuda_stream, int),
         lambda: str(X.cuda().cpu().device) == torch.device("cpu").type == "cpu",
         lambda: X.cuda().type() == "torch.cuda.FloatTensor",
         lambda: isinstance(X.cuda(), torch.cuda.FloatTensor),
