@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import re
+from multiprocessing.reduction import ForkingPickler
 from numbers import Integral
 from typing import Any
 
@@ -97,6 +99,26 @@ def _device_object_for(index: int | None, device: torch.device) -> torch.device:
         made = _made[index, device] = target.hardware.new_device_object(device)
         _index_by_identity[id(made)] = index
     return _made[index, device]
+
+
+def keep_indices_in_copies() -> None:
+    """Have `deepcopy` and `multiprocessing` keep the CUDA index, or its lack, of a device object.
+
+    Only the object's identity tells `cuda` from `cuda:0` on the CPU, and programs compare them.
+    """
+    vars(copy)["_deepcopy_dispatch"][DeviceClass] = lambda device, *_: device
+    ForkingPickler.register(DeviceClass, _reduce_device)
+
+
+def _reduce_device(device: torch.device) -> Any:
+    """Pickle a device for a child process, by its CUDA name if its real name would lose that."""
+    is_ambiguous = device.type == "cpu" and _index_by_identity.get(id(device), 0) is None
+    return (_plain_cuda, ()) if is_ambiguous else device.__reduce__()
+
+
+def _plain_cuda() -> torch.device:
+    """Return the device object that stands for `cuda`, with no index."""
+    return make_device("cuda")
 
 
 @untraced

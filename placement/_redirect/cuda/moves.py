@@ -191,10 +191,10 @@ def numpy(tensor: Tensor, *, force: bool = False) -> Any:
     return (cpu(tensor, tensor.cpu) if force else tensor).numpy(force=force)
 
 
-def get_device(tensor: Tensor) -> int:
-    """Replace `Tensor.get_device`: return the CUDA index that the program knows the device by."""
-    is_redirected, index = as_cuda(device_of(tensor))
-    return (index or 0) if is_redirected else tensor.get_device()
+def get_device(input: Any) -> Any:
+    """Replace `get_device`: return the CUDA index of a tensor's or storage's device."""
+    is_redirected, index = as_cuda(device_of(input))
+    return (index or 0) if is_redirected else input.get_device()
 
 
 def record_stream(tensor: Tensor, stream: Any) -> None:

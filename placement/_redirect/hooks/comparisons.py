@@ -30,14 +30,15 @@ def compare(left: Any, right: Any, how: str, is_on_the_left: bool) -> Any:
 
 
 def match_subject(subject: Any, *names: str) -> Any:
-    """Return the real device type for a `match` on "cuda", if a case looks for that type first."""
-    if (
-        not (isinstance(subject, str) and subject == "cuda")
-        or (kind := real_device_type("cuda")) == "cpu"
-    ):
+    """Return a `match`'s device or type as CUDA's, unless a case looks for the real type first."""
+    is_a_device = type(subject) is DeviceClass
+    if not (is_a_device or (isinstance(subject, str) and subject == "cuda")):
         return subject
+    kind = real_device_type("cuda")
     found = [name for name in names if name in (kind, "cuda")]
-    return found[0] if found else subject
+    if kind != "cpu" and found[:1] == [kind]:
+        return subject if is_a_device else kind
+    return as_cuda_device(subject)
 
 
 def comparable(value: Any) -> Any:

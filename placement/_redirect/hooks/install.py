@@ -35,6 +35,7 @@ def start(device_type: str, on_use: Callable[[], None]) -> None:
     if not target.is_found:  # an emulated GPU must track tensors from the very first
         target.hardware = hardware_for(required_backend() or device_type)
     classes.pickle_by_torchs_names()
+    devices.keep_indices_in_copies()
     parallel.patch_data_parallel()
     warning_locations.start()
     _patch_torch()

@@ -79,6 +79,8 @@ def _bound_stand_in(
         return partial(moves.cuda, owner, owner.to) if has_to else None
     if name == "cpu" and isinstance(owner, PackedSequence):  # its own `cpu` reads only the type
         return partial(moves.to, owner, owner.to, "cpu")
+    if name == "get_device" and isinstance(owner, _STORAGES):
+        return partial(moves.get_device, owner)
     if not isinstance(owner, (Tensor, Module)):
         return None
     if name in marks.WIDENING:

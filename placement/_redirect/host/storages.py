@@ -17,6 +17,7 @@ def start() -> None:
     from_buffer = UntypedStorage.from_buffer
     patch(UntypedStorage, "__init__", _init_storage)
     patch(UntypedStorage, "clone", _clone)
+    patch(UntypedStorage, "__getitem__", _index)
     patch(UntypedStorage, "cpu", _to_the_host)
     UntypedStorage.from_buffer = staticmethod(  # type: ignore[method-assign]
         lambda *arguments, **options: mark_side(from_buffer(*arguments, **options), HOST)
@@ -35,6 +36,11 @@ def _clone(clone: Any, storage: UntypedStorage) -> Any:
     if storage.device != HOST:
         return clone(storage)
     return mark_side(UntypedStorage(storage.nbytes()), side_of(storage)).copy_(storage)
+
+
+def _index(index: Any, storage: UntypedStorage, /, *arguments: Any) -> Any:
+    """Index a storage, keeping a slice on the same side (host or emulated GPU)."""
+    return mark_side(index(storage, *arguments), side_of(storage))
 
 
 def _to_the_host(cpu: Any, storage: UntypedStorage) -> Any:

@@ -71,14 +71,12 @@ class DeviceTypes:
         return None
 
     def case_strings(self, node: ast.Match) -> list[str]:
-        """Return the strings in a `match`'s cases, in order, if its subject is a device type."""
-        parts = (part for case in node.cases for part in ast.walk(case.pattern))
+        """Return the strings in a `match`'s cases, in order, if it tests a device or its type."""
+        parts = [part for case in node.cases for part in ast.walk(case.pattern)]
         values = (part.value for part in parts if isinstance(part, ast.Constant))
-        return (
-            [v for v in values if isinstance(v, str)]
-            if self._may_be_a_device_type(node.subject)
-            else []
-        )
+        classes = (last_name(part.cls) for part in parts if isinstance(part, ast.MatchClass))
+        is_one = "device" in classes or self._may_be_a_device_type(node.subject)
+        return [each for each in values if isinstance(each, str)] if is_one else []
 
     def _may_test_the_vendor(self, node: ast.expr, against: ast.expr) -> bool:
         """Return True if `node` may be a device type, and `against` a real vendor's name."""

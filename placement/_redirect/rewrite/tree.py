@@ -136,7 +136,7 @@ def _transform_for_a_call(call: ast.Call, calls: marks.Calls) -> Any:
     name, is_a_method = marks.last_name(call.func), isinstance(call.func, ast.Attribute)
     if isinstance(call.func, ast.Call):
         name = ""
-    if is_a_method and name in marks.METHODS:
+    if is_a_method and name in marks.METHODS and not _is_torchs_get_device(call):
         return _wrap_receiver if marks.may_move(call) else None
     if is_a_method and name in marks.WIDENING and files.rewriting.marks_dtypes:
         return _wrap_receiver
@@ -147,6 +147,12 @@ def _transform_for_a_call(call: ast.Call, calls: marks.Calls) -> Any:
         may_be_a_tensors = name.startswith("new") or marks.may_ask_for_float64(call)
         return _wrap_receiver if is_a_method and may_be_a_tensors else _wrap_callee
     return None
+
+
+def _is_torchs_get_device(call: Any) -> bool:
+    """Return True for `torch.get_device(x)`, a function that has the name of a tensor's method."""
+    is_unbound = marks.last_name(call.func.value) == "Tensor"
+    return call.func.attr == "get_device" and bool(call.args) and not is_unbound
 
 
 def _hook_call(name: str, *arguments: Any, keywords: Any = ()) -> ast.Call:

@@ -1,9 +1,12 @@
 import argparse
+import copy
 import functools
 import importlib
 import json
 import operator
+import pickle
 import types
+from multiprocessing.reduction import ForkingPickler
 
 import numpy
 import pytest
@@ -116,6 +119,10 @@ def test_each_spelling_gives_a_tensor_on_the_card(make):
         lambda: "{}".format(X.cuda().device) == "%s" % X.cuda().device == "cuda:0",  # noqa: UP031, UP032
         lambda: f"{torch.device('cuda')}:{0}" == "%s:%d" % (torch.device("cuda"), 0) == "cuda:0",  # noqa: UP031
         lambda: X.to(X.cuda().device.__str__()).is_cuda,
+        lambda: (torch.get_device(X.cuda()), torch.get_device(X)) == (0, -1),
+        lambda: operator.attrgetter("is_cuda", "device.type")(X.cuda()) == (True, "cuda"),
+        lambda: copy.deepcopy(torch.device("cuda")) == torch.device("cuda"),
+        lambda: pickle.loads(ForkingPickler.dumps(torch.device("cuda"))) == torch.device("cuda"),
         lambda: list(map(str, [X.cuda().device, 1])) == ["cuda:0", "1"],
         lambda: json.dumps(X.cuda().device, default=str) == '"cuda:0"',
         lambda: torch.backends.cuda.is_built() and torch.backends.cudnn.is_available(),
@@ -263,3 +270,14 @@ def test_what_torch_only_passes_on_keeps_its_string():
     from torch.utils.checkpoint import checkpoint
 
     assert checkpoint(scale, X, device="cuda", use_reentrant=False).tolist() == [1, 1]
+
+
+def test_a_pattern_sees_cuda():
+    def kind_of(tensor):
+        match tensor.device:
+            case torch.device(type="cpu"):
+                return "host"
+            case torch.device(type="cuda", index=index):
+                return index
+
+    assert (kind_of(X), kind_of(X.cuda()), torch.Tensor.get_device(X.cuda())) == ("host", 0, 0)
