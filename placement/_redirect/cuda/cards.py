@@ -40,6 +40,14 @@ _DEFAULT_PROPERTIES: dict[str, Any] = {
 }
 
 
+class _Properties:
+    """A device's properties in compiled code, where Dynamo cannot make a `SimpleNamespace`."""
+
+    def __init__(self, properties: Any) -> None:
+        for name, value in properties:
+            setattr(self, name, value)
+
+
 def card_for(device: Any) -> Device:
     """Return the real `Device` that the `device` argument of a `torch.cuda` function means."""
     return target.device(cuda_index_of(device))
@@ -166,22 +174,32 @@ def total_memory(card: Device) -> int:
     return card.info().total_memory or psutil.virtual_memory().total
 
 
-def get_device_properties(device: Any = None) -> SimpleNamespace:
+def get_device_properties(device: Any = None) -> Any:
     """Replace `torch.cuda.get_device_properties`, making up what the device does not report."""
+    if is_dynamo_compiling():
+        return _Properties(_plain_properties(device))
+    properties = dict(_plain_properties(device))
+    if not target.rank_awaits_its_group():
+        properties["uuid"] = uuid.uuid5(uuid.NAMESPACE_OID, card_for(device).identity())
+    return SimpleNamespace(**properties)
+
+
+@untraced
+def _plain_properties(device: Any) -> tuple[tuple[str, Any], ...]:
+    """Return the (name, value) of each of a device's properties that is a number or a string."""
     major, minor = get_device_capability(device)
     if target.rank_awaits_its_group():
         import psutil
 
         notes.change("the device's properties are made up, since its group has not started")
         early = {"name": target.backend.name, "total_memory": psutil.virtual_memory().total}
-        return SimpleNamespace(**_DEFAULT_PROPERTIES, **early, major=major, minor=minor)
+        return tuple({**_DEFAULT_PROPERTIES, **early, "major": major, "minor": minor}.items())
     card = card_for(device)
     info = card.info()
     facts = {name: getattr(info, field) for name, field in _FIELDS.items()}
     known = {name: fact for name, fact in facts.items() if fact is not None}
     known |= {"major": major, "minor": minor, "total_memory": total_memory(card)}
-    known |= {"gcnArchName": card.name, "uuid": uuid.uuid5(uuid.NAMESPACE_OID, card.identity())}
-    return SimpleNamespace(**_DEFAULT_PROPERTIES | known)
+    return tuple({**_DEFAULT_PROPERTIES, **known, "gcnArchName": card.name}.items())
 
 
 @untraced

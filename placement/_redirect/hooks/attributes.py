@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,3 +99,20 @@ def read_device_field(owner: Any) -> Any:
     device: Any = AttributeHolder("type", "cuda")
     device.index = index
     return device
+
+
+def attribute_getter(*paths: str) -> Any:
+    """Replace `operator.attrgetter`, so that `is_cuda` and `device.type` give CUDA's answer."""
+    asks = [path for path in paths if path.endswith(("is_cuda", "is_cpu", "device.type"))]
+    return partial(_read_paths, paths) if asks else operator.attrgetter(*paths)
+
+
+def _read_paths(paths: tuple[str, ...], owner: Any) -> Any:
+    """Read each dotted path from the owner as redirected code would, and as `attrgetter` does."""
+    values = []
+    for path in paths:
+        value = owner
+        for name in path.split("."):
+            value = getattr(read_dynamic_attribute(value, name), name)
+        values.append(value)
+    return tuple(values) if len(paths) > 1 else values[0]

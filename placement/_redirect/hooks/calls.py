@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from functools import cache, partial
 from importlib import import_module
 from pkgutil import resolve_name
 from types import BuiltinMethodType, FunctionType, MethodType
@@ -33,20 +33,6 @@ def method_caller(function: Any, name: str, /, *arguments: Any, **options: Any) 
     if name not in marks.METHODS:
         return function(name, *arguments, **options)
     return lambda owner: getattr(receiver(owner, name), name)(*arguments, **options)
-
-
-def attribute_getter(function: Any, /, *paths: str) -> Any:
-    """Replace `operator.attrgetter`, so that `is_cuda` and `device.type` give CUDA's answer."""
-    usual = function(*paths)
-    if not any(path.endswith(("is_cuda", "is_cpu", "device.type")) for path in paths):
-        return usual
-
-    def get(owner: Any) -> Any:
-        """Read each dotted path from the owner, as redirected code would."""
-        values = tuple(reduce(_get_attribute, path.split("."), owner) for path in paths)
-        return values if len(paths) > 1 else values[0]
-
-    return get
 
 
 def disable_torch_functions(function: Any) -> Any:

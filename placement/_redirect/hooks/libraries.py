@@ -45,9 +45,11 @@ def call_while_compiling(function: Any, /, *arguments: Any, **options: Any) -> A
 
     The arguments are checked first, since Dynamo can inspect them more reliably than the function.
     """
+    from placement._redirect.hooks.traced_callee import can_be_inspected
+
     has_a_keyword = any([name in KEYWORDS or name == "dtype" for name in options])  # noqa: C419
     may_name_one = has_a_keyword or _any_may_be_a_device(arguments)
-    if may_name_one and (module := library_of(function)):
+    if may_name_one and can_be_inspected(function) and (module := library_of(function)):
         return _call_library(function, module, *arguments, **options)
     return function(*arguments, **options)
 

@@ -19,6 +19,7 @@ from torch._dynamo.variables import (
     ConstantVariable,
     NumpyNdarrayVariable,
     TensorVariable,
+    TorchInGraphFunctionVariable,
     torch_function,
 )
 from torch._functorch._aot_autograd import runtime_wrappers
@@ -61,6 +62,8 @@ def start() -> None:
     if hasattr(convert_frame, "trace_frame"):
         patch(convert_frame, "trace_frame", _trace_with_modes)
     patch(torch_function, "can_dispatch_torch_function", _goes_to_an_override)
+    if hasattr(TorchInGraphFunctionVariable, "torch_function_override_enabled"):
+        patch(TorchInGraphFunctionVariable, "torch_function_override_enabled", _is_overridden)
     patch(runtime_wrappers, "call_func_at_runtime_with_args", _run_compiled_pass)
     # A backward graph is compiled late, outside `_compile_graph`, and its `cpu` names no side.
     after_import(
@@ -102,6 +105,14 @@ def _goes_to_an_override(check: Any, translator: Any, arguments: Any, options: A
         return True
     state = getattr(translator, "symbolic_torch_function_state", None)
     return state is None or len(state.mode_stack) > 1
+
+
+def _is_overridden(check: Any, function: Any, translator: Any, *arguments: Any) -> bool:
+    """Return True if Dynamo should offer a torch function to a mode, as it may until tracing ends.
+
+    After that it still wraps a float result in a tensor, for which a traced mode would give None.
+    """
+    return not translator.output.should_exit and bool(check(function, translator, *arguments))
 
 
 def _run_compiled_pass(run: Any, /, *arguments: Any, **options: Any) -> Any:

@@ -10,6 +10,7 @@ from __future__ import annotations
 REPLACED = {
     "torch:device": "devices:make_device",
     "torch:get_device": "cuda.moves:get_device",
+    "operator:attrgetter": "hooks.attributes:attribute_getter",
     "torch:autocast": "cuda.amp:autocast",
     "torch:is_autocast_enabled": "cuda.amp:is_autocast_enabled",
     "torch:get_autocast_dtype": "cuda.amp:get_autocast_dtype",
@@ -44,7 +45,6 @@ WRAPPED = {
     "torch.distributed.device_mesh:init_device_mesh": "cuda.groups:make_mesh",
     "torch.distributed.device_mesh:DeviceMesh": "cuda.groups:make_mesh",
     "importlib:import_module": "cuda.namespace:import_module",
-    "operator:attrgetter": "hooks.calls:attribute_getter",
     "operator:methodcaller": "hooks.calls:method_caller",
     "torch.jit:load": "cuda.checkpoints:load_script",
     "torch.export.passes:move_to_device_pass": "cuda.compilers:move_exported_program",

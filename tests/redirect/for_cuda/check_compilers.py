@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from truth import card, not_on, place_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 HOST_TENSOR, DEVICE = torch.ones(2, 2), torch.device("cuda")
+SEES_THROUGH_CACHES = torch.__version__ >= "2.9"
 
 
 def helper(x, scale=1, **options):
@@ -178,3 +181,33 @@ def test_a_parameter_that_compiled_code_makes_can_be_moved(monkeypatch):
 
     moved, kind = torch.compile(upload, backend="aot_eager")(torch.ones(2))
     assert (moved.is_cuda, moved.tolist(), kind) == (True, [3, 3], "cpu")
+
+
+def test_compiled_code_returns_a_float_that_varies():
+    scale = torch.compile(lambda x, by: (x * by, by * 2), backend="eager", dynamic=True)
+    assert [scale(torch.ones(1).cuda(), by)[1] for by in (1.5, 2.5)] == [3, 5]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="an older Dynamo breaks the graph")
+def test_compiled_code_asks_for_the_devices_properties():
+    def add_major(x):
+        return x + torch.cuda.get_device_properties(x.device).major
+
+    result = torch.compile(add_major, backend="eager", fullgraph=True)(torch.zeros(1).cuda())
+    assert result.item() == torch.cuda.get_device_capability()[0]
+
+
+@functools.lru_cache
+def cached_ones(count, device):
+    return torch.ones(count, device=device)
+
+
+@pytest.mark.filterwarnings("ignore:.*lru_cache")
+def test_a_device_goes_to_a_container_or_a_cached_function_with_no_graph_break():
+    def add(x):
+        seen, scales = [], {"cuda": 2}
+        seen.append(x.device)
+        cached = cached_ones(1, x.device) if SEES_THROUGH_CACHES else 1
+        return x + cached + len(seen) + scales.get("cuda")
+
+    assert torch.compile(add, backend="eager", fullgraph=True)(torch.zeros(1).cuda()).item() == 4
