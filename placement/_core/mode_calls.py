@@ -26,10 +26,10 @@ _IN_PYTHON = (
     *("torch", "torch.functional", "torch.nn.functional", "torch.nn.init", "torch.autograd"),
     *("torch._lowrank", "torch._lobpcg", "torch.distributed.distributed_c10d"),
 )
-_NEVER_REPLACEMENTS = (BuiltinFunctionType, OperatorBase, OpOverloadPacket)
+_OPERATORS = (OperatorBase, OpOverloadPacket)
 _FOLDED_IN = ("grad_variables",)  # left out since its value is in another argument by then
 
-given_faithfully: set[Any] = set()  # functions for which `real_call` is known to change nothing
+given_faithfully: set[Any] = set()  # torch's own functions that pass on all their arguments
 _originals: dict[str, dict[str, Any]] = {}  # by module, or "Tensor", and then by name
 
 
@@ -51,12 +51,13 @@ def real_call(function: Any, arguments: Any, options: Any, caller: FrameType) ->
 
     `caller` is the frame that called the mode's `__torch_function__`.
     """
-    if isinstance(function, _NEVER_REPLACEMENTS):
-        if getattr(function, "__module__", None) == "torch":
-            given_faithfully.add(function)
-        return function, options
     if caller.f_code is not handle_torch_function.__code__ or (asker := caller.f_back) is None:
-        return _original_of(function, ("Tensor", *_IN_C)), options
+        if type(function) is BuiltinFunctionType and function.__module__ == "torch":
+            given_faithfully.add(function)
+        is_original = function in given_faithfully or isinstance(function, _OPERATORS)
+        return function if is_original else _original_of(function, ("Tensor", *_IN_C)), options
+    if asker.f_code is getattr(function, "__code__", None) and function in given_faithfully:
+        return function, options
     module = asker.f_globals.get("__name__")
     home = "Tensor" if module == "torch._tensor" else module
     if home not in _originals:

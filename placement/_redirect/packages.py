@@ -49,7 +49,7 @@ def _import_names(option: str, typed: list[str], known: dict[str, set[str]]) -> 
     """
     names: set[str] = set()
     for text in (part for each in typed for part in each.split(",")):
-        first, dot, rest = text.strip().lower().partition(".")
+        first, dot, rest = text.strip().rstrip(".").lower().partition(".")
         if _normalize_name(first) not in known:
             _refuse(option, text, get_close_matches(first, known, 1))
         packages = known[_normalize_name(first)]

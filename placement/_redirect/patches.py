@@ -18,6 +18,7 @@ def patch(owner: Any, name: str, ours: Callable[..., Any]) -> None:
         """Call the replacement, passing it the original function first."""
         return ours(original, *arguments, **options)
 
+    vars(call).setdefault("__prepare_scriptable__", lambda: original)  # TorchScript compiles that
     setattr(owner, name, call)
 
 

@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from placement._core.imports import after_import
+from placement._errors import PACKAGE_FOLDER
 from placement._redirect.patches import patch
 
 __tracebackhide__ = True
@@ -43,6 +45,17 @@ def prepare_dynamo(eval_frame: Any) -> None:
     """Patch Dynamo, once it is loaded, so that it passes through our hooks."""
     _skip_our_frames(eval_frame)
     patch(torch._guards.GuardsSet, "add", _add_unless_synthetic)
+    after_import("torch._dynamo.variables.functions", _never_resume_in_our_frames)
+
+
+def _never_resume_in_our_frames(module: Any) -> None:
+    """Keep `nested_graph_breaks` out of our functions. Resumed there, `x[i:]` would give `x[i]`."""
+    if hasattr(kind := module.UserFunctionVariable, name := "should_allow_nested_graph_breaks"):
+        patch(kind, name, lambda may, each: may(each) and not _is_ours(each.get_filename()))
+
+
+def _is_ours(file: str) -> bool:
+    return file.startswith(PACKAGE_FOLDER)
 
 
 def _add_unless_synthetic(add: Any, guards: Any, guard: Any, /, **options: Any) -> None:
@@ -55,12 +68,12 @@ def _add_unless_synthetic(add: Any, guards: Any, guard: Any, /, **options: Any) 
 
 
 def _skip_our_frames(eval_frame: Any) -> None:
-    """Tell Dynamo never to compile a loaded `_redirect` function as a frame of its own.
+    """Tell Dynamo never to compile a loaded function of the redirect's as a frame of its own.
 
     Between two graphs, it would otherwise take each of our calls for a new program.
     """
     for name, module in list(sys.modules.items()):
-        if name.startswith("placement._redirect"):
+        if name.startswith(("placement._redirect", "placement._core.mode_calls")):
             for code in _code_in(vars(module), module.__file__):
                 eval_frame.skip_code(code)
 

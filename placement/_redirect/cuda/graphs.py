@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from placement._redirect.cuda.amp import is_autocast_enabled
+from placement._redirect.patches import patch
 from placement._redirect.report import notes
 from placement._redirect.target import target
 from placement._stand_ins.graphs.capturing import surroundings
@@ -66,11 +67,11 @@ def _allow_capturable_optimizers() -> None:
     # Each optimizer's module imports this function from torch/optim/optimizer.py.
     name = "_get_capturable_supported_devices"
     usual = getattr(sys.modules["torch.optim.optimizer"], name)
-
-    def supported_devices(supports_xla: bool = True) -> list[str]:
-        """Return torch's device types for capturable optimizers, plus the real device's."""
-        return [*usual(supports_xla), *([target.backend.device_type] if target.is_used else [])]
-
     for home, module in list(sys.modules.items()):
         if home.startswith("torch.optim.") and vars(module).get(name) is usual:
-            setattr(module, name, supported_devices)
+            patch(module, name, _with_the_real_device)
+
+
+def _with_the_real_device(usual: Any, supports_xla: bool = True) -> list[str]:
+    """Return torch's device types for capturable optimizers, plus the real device's."""
+    return [*usual(supports_xla), *([target.backend.device_type] if target.is_used else [])]

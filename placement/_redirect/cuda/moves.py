@@ -15,7 +15,14 @@ from placement._redirect import steps
 from placement._redirect.cuda import float64
 from placement._redirect.cuda.float64 import DOUBLES, lacks_float64, move_and_narrow
 from placement._redirect.cuda.pinned_marks import mark_as_pinned
-from placement._redirect.devices import HOST, DeviceClass, as_cuda, device_of, real_device
+from placement._redirect.devices import (
+    HOST,
+    DeviceClass,
+    as_cuda,
+    device_of,
+    make_device,
+    real_device,
+)
 from placement._redirect.rewrite import files
 from placement._redirect.target import target
 from placement._redirect.tracing import untraced
@@ -69,6 +76,16 @@ def to(owner: Any, move: Callable[..., Any], /, *arguments: Any, **options: Any)
     if isinstance(owner, Module) and not is_dynamo_compiling():
         return _move_module(owner, partial(move, *arguments, **options), device)
     return move(*arguments, **options)
+
+
+def parse_to(function: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Call the parser of `Module.to`, which libraries use in a `to` of their own."""
+    named = arguments[0] if arguments else options.get("device")
+    if not isinstance(named, (str, int, DeviceClass)):
+        return function(*arguments, **options)
+    device = make_device(named)  # whose identity tells its CUDA index
+    parsed = function(device, *arguments[1:], **{n: options[n] for n in options if n != "device"})
+    return device, *parsed[1:]
 
 
 def _is_capturing_on_the_cpu() -> bool:

@@ -20,7 +20,7 @@ import torch
 
 from placement._redirect.cuda import amp, cards, generators, graphs, memory, streams, versions
 from placement._redirect.cuda.classes import stand_in
-from placement._redirect.cuda.tensor_types import cuda_type
+from placement._redirect.cuda.tensor_types import cuda_type, sparse_cuda_type
 from placement._redirect.devices import as_cuda_device, names_cuda
 from placement._redirect.report import notes
 from placement._redirect.rewrite import marks
@@ -189,6 +189,8 @@ def _stand_in_for(path: str) -> Any:
         return graphs.graph_stand_in(name)
     if name.endswith("Tensor") and hasattr(torch, name):
         return cuda_type(name)
+    if name.startswith("sparse.") and name.endswith("Tensor"):
+        return sparse_cuda_type(name.removeprefix("sparse."))
     return stand_in(path, _forward_to_the_vendor(name, path))
 
 

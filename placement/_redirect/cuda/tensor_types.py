@@ -39,6 +39,24 @@ def cuda_type(name: str) -> StandIn:
     return stand_in(f"torch.cuda.{name}", make, recognizes, **facts)
 
 
+def sparse_cuda_type(name: str) -> StandIn:
+    """Return the stand-in for `torch.cuda.sparse.<name>`, a legacy type such as `FloatTensor`."""
+    on_host = getattr(torch.sparse, name)
+
+    def make(*arguments: Any, device: Any = None) -> Any:
+        """Construct a sparse tensor on the real device, from a size or from indices and values."""
+        if not (arguments and isinstance(arguments[0], Tensor)):
+            return _construct_on_the_device(on_host, *arguments, device=device)
+        return torch.sparse_coo_tensor(*arguments, dtype=on_host.dtype)
+
+    def recognizes(value: Any) -> bool:
+        """Return True if the value is a sparse device tensor with this legacy type's dtype."""
+        return isinstance(value, cuda_type(name)) and bool(value.is_sparse)
+
+    facts = {"dtype": on_host.dtype, "layout": torch.sparse_coo, "is_cuda": True, "is_sparse": True}
+    return stand_in(f"torch.cuda.sparse.{name}", make, recognizes, **facts)
+
+
 @untraced
 def _parse_tensor_type(kind: Any) -> tuple[bool, torch.dtype] | None:
     """Return (is on CUDA, dtype) for a dense legacy tensor type or its name, or else None."""

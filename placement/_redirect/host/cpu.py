@@ -122,10 +122,11 @@ class Cpu(Hardware):
         return device.index is not None
 
     def as_intended(self, device: Any) -> Any:
-        """Read the program's own "cpu:0" as the host, and "cpu:0:N" as "cuda:N"."""
+        """Read the program's own "cpu:N" as the host, and "cpu:0:N" as "cuda:N"."""
         if isinstance(device, str):  # the program may have appended an index to the GPU's "cpu:0"
+            is_the_host = device.startswith("cpu:") and device[4:].isdecimal()
             is_the_gpu = device.startswith("cpu:0:")
-            return f"cuda{device[5:]}" if is_the_gpu else "cpu" if device == "cpu:0" else device
+            return f"cuda{device[5:]}" if is_the_gpu else "cpu" if is_the_host else device
         return HOST if device.type == "cpu" else device
 
     def for_a_library(self, device: torch.device) -> torch.device:

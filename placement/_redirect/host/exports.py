@@ -76,14 +76,19 @@ def _export(export: Any, module: Any, *arguments: Any, **options: Any) -> Any:
     program = run(module, *arguments, **options)
     lift = aten.lift_fresh_copy.default  # which reads the data of a `torch.tensor`
     is_on_gpu: dict[Node, bool] = {}
+    held = dict(_held_tensors(program))
     for node in _nodes_of(program):
         if not (isinstance(value := node.meta.get("val"), Tensor) and value.is_cpu):
             continue
         if side := noted_side(node):  # by `traced.py`, or by an earlier export
             is_on_gpu[node] = side is GPU
-        elif node.op == "placeholder" or not is_strict or has_a_mark(value):
+        elif node in held and not (is_strict or has_a_mark(value)):
+            is_on_gpu[node] = side_of(held[node]) is GPU
+        elif (
+            has_a_mark(value) or node.op == "placeholder" or not (is_strict or node.all_input_nodes)
+        ):
             is_on_gpu[node] = side_of(value) is GPU
-        elif node.target is lift:
+        elif node.target is lift and is_strict:
             is_on_gpu[node] = False
         else:
             sources = node.all_input_nodes[: 1 if node.target is aten.copy_.default else None]

@@ -17,9 +17,11 @@ from placement._redirect.host.sides import (
     HOST,
     MARK,
     has_a_mark,
+    mark_new_tensors_as_host,
     mark_side,
     side_of,
     storage_of,
+    this_thread,
 )
 from placement._redirect.patches import patch
 
@@ -163,6 +165,8 @@ def start() -> None:
         """Call `Function.apply`, and record which of its tensors are on the host."""
         result = original.__get__(None, kind)(*arguments, **options)
         if not is_dynamo_compiling():
+            if this_thread.is_in_a_host_call:  # as from a subclass of torch's, with our mode off
+                mark_new_tensors_as_host(result)
             _record_host_tensors(arguments, result if isinstance(result, tuple) else (result,))
         return result
 

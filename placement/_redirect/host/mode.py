@@ -50,7 +50,7 @@ class Sides(TorchFunctionMode):
             result = _call_the_overrides(function, types, arguments, options or {})
             if result is not NotImplemented:
                 return result
-        if function not in given_faithfully:
+        if options is not None or function not in given_faithfully:  # only C omits them
             function, options = real_call(function, arguments, options, sys._getframe(1))
         if function in WITH_NO_SIDE:
             return function(*arguments, **options) if options else function(*arguments)

@@ -24,7 +24,6 @@ from placement._redirect.cuda.pinned_marks import is_marked_as_pinned, mark_as_p
 from placement._redirect.host import (
     autocast,
     dlpack,
-    fallbacks,
     generators,
     gradients,
     half_precision,
@@ -32,6 +31,7 @@ from placement._redirect.host import (
     moves,
 )
 from placement._redirect.host.exported_calls import side_of_the_running_node
+from placement._redirect.host.fallbacks import Fallback, fallback_of_the_caller
 from placement._redirect.host.sides import (
     GPU,
     HOST,
@@ -229,11 +229,13 @@ def _keep_side_rule(function: Any, arguments: Any, options: Any) -> Any:
 
 
 def _numpy_rule(function: Any, arguments: Any, options: Any) -> Any:
-    """View a tensor as an array, but raise for the emulated GPU's where the program expects it."""
-    is_refused = not options.get("force") and side_of(arguments[0]) is GPU
-    if is_refused and fallbacks.is_type_error_expected():
+    """View a tensor as an array, unless it is the emulated GPU's and the program has a fallback."""
+    if options.get("force") or side_of(arguments[0]) is HOST:
+        return _keep_side_rule(function, arguments, options)
+    if (fallback := fallback_of_the_caller()) is Fallback.DOWNLOADS:
         raise TypeError("can't convert a cuda tensor to numpy. Use Tensor.cpu() first.")
-    return _keep_side_rule(function, arguments, options)
+    array = _keep_side_rule(function, arguments, options)
+    return array.copy(order="K") if fallback else array
 
 
 def _pin_memory_rule(function: Any, arguments: Any, options: Any) -> Any:

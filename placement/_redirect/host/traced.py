@@ -25,6 +25,11 @@ _FROM_DATA = ("as_tensor", "asarray", "tensor")
 MOVES = ("to", "type_as", "cpu", "to.device", "to.dtype_layout", "to.other", "type_as.default")
 COPIES = ("clone.default", "lift_fresh_copy.default")  # which name no device
 _TO_PARAMETERS = ("device", "dtype", "non_blocking", "copy", "memory_format")
+# Dynamo knows these as methods, but cannot trace their Python in torch/_tensor.py.
+_KNOWN_AS_METHODS = (
+    *("unflatten", "resize", "resize_as", "dim_order", "storage_type"),
+    *("register_hook", "register_post_accumulate_grad_hook"),
+)
 _answers: list[bool | None] = []
 
 
@@ -77,9 +82,8 @@ def _runs_program_code(operator: Any) -> bool:
 
 def _call_unchanged(function: Any, name: str, arguments: Any, options: dict[str, Any]) -> Any:
     """Call a torch function with its arguments unchanged, in a way that Dynamo can trace."""
-    # `Tensor.unflatten` (torch/_tensor.py) calls `super()`, which Dynamo does not trace here.
-    if name == "unflatten":
-        return arguments[0].unflatten(*arguments[1:], **options)
+    if name in _KNOWN_AS_METHODS:
+        return getattr(arguments[0], name)(*arguments[1:], **options)
     return function(*arguments, **options)
 
 

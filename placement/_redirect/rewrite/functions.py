@@ -36,6 +36,7 @@ WRAPPED = {
     "torch:set_default_device": "devices:set_default_device",
     "torch:set_default_tensor_type": "cuda.tensor_types:set_default_tensor_type",
     "torch:get_device_module": "cuda.namespace:get_device_module",
+    "torch._C._nn:_parse_to": "cuda.moves:parse_to",
     "torch._C:DisableTorchFunction": "hooks.calls:disable_torch_functions",
     "torch.overrides:has_torch_function": "hooks.calls:has_torch_function",
     "torch.overrides:has_torch_function_unary": "hooks.calls:has_torch_function",

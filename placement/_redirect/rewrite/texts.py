@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import ast
 import re
+from itertools import pairwise
 from typing import Any
 
 _FUNCTIONS = ("str", "repr", "format", "ascii")
 _METHODS = ("__str__", "__repr__")
 _BY_FORMAT = re.compile(r"\{0?(![rs])?\}(:(\d+|\{[^{}]*\}))?")  # "{}", "{}:0" or "{}:{}"
+_OPTION = re.compile(r"--[\w-]*device[= ]$")  # in a command line for a child
 _BY_PERCENT = re.compile(r"%[rs](:(\d+|%[dis]))?")
 
 
@@ -29,6 +31,8 @@ def named_value(node: ast.AST) -> tuple[Any, str | int] | None:
         case ast.Call(func=ast.Attribute(ast.Constant(str(text)), "format"), args=[value, *_]):
             is_a_name = _BY_FORMAT.fullmatch(text) and not isinstance(value, ast.Starred)
             return (node.args, 0) if is_a_name else None
+        case ast.Call(ast.Attribute(ast.Constant(str(text)), "format"), [], [named]):
+            return (named, "value") if text == f"{{{named.arg}}}" else None
         case ast.BinOp(ast.Constant(str(text)), ast.Mod(), right) if _BY_PERCENT.fullmatch(text):
             items = getattr(right, "elts", None) if isinstance(right, ast.Tuple) else None
             is_listed = items and not isinstance(items[0], ast.Starred)
@@ -37,7 +41,15 @@ def named_value(node: ast.AST) -> tuple[Any, str | int] | None:
             text = "".join(
                 str(each.value) if isinstance(each, ast.Constant) else "{}" for each in node.values
             )
-            return (first, "value") if _BY_FORMAT.fullmatch(text) else None
+            if _BY_FORMAT.fullmatch(text):
+                return first, "value"
+    for before, value in pairwise(node.values) if isinstance(node, ast.JoinedStr) else ():
+        if (
+            isinstance(value, ast.FormattedValue)
+            and isinstance(before, ast.Constant)
+            and _OPTION.search(str(before.value))
+        ):
+            return value, "value"
     return None
 
 

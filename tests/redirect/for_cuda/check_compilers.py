@@ -170,16 +170,18 @@ def test_torchs_transformer_is_scripted_and_compiled():
         torch.testing.assert_close(compiled(x), layer(x))
 
 
-def test_a_parameter_that_compiled_code_makes_can_be_moved(monkeypatch):
+def dynamo_setting(name, value):
     config = pytest.importorskip("torch._dynamo.config")
-    if hasattr(config, "graph_break_on_nn_param_ctor"):
-        monkeypatch.setattr(config, "graph_break_on_nn_param_ctor", False)
+    return config.patch({name: value} if hasattr(config, name) else {})
 
+
+def test_a_parameter_that_compiled_code_makes_can_be_moved():
     def upload(x):
         made = nn.Parameter(x * 2)
         return made.cuda() + 1, made.device.type
 
-    moved, kind = torch.compile(upload, backend="aot_eager")(torch.ones(2))
+    with dynamo_setting("graph_break_on_nn_param_ctor", False):
+        moved, kind = torch.compile(upload, backend="aot_eager")(torch.ones(2))
     assert (moved.is_cuda, moved.tolist(), kind) == (True, [3, 3], "cpu")
 
 
@@ -211,3 +213,24 @@ def test_a_device_goes_to_a_container_or_a_cached_function_with_no_graph_break()
         return x + cached + len(seen) + scales.get("cuda")
 
     assert torch.compile(add, backend="eager", fullgraph=True)(torch.zeros(1).cuda()).item() == 4
+
+
+def test_a_nested_graph_break_keeps_a_slice():
+    tail = torch.compile(lambda x, start: x[start:] + 1, backend="eager")
+    with dynamo_setting("nested_graph_breaks", True):
+        assert tail(torch.ones(3).cuda(), torch.tensor(1)).tolist() == [2, 2]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="an older Dynamo breaks the graph")
+def test_compiled_code_registers_a_hook_with_no_graph_break():
+    def double(leaf):
+        leaf.register_post_accumulate_grad_hook(triple_the_gradient)
+        return leaf * 2
+
+    leaf = torch.ones(1).cuda().requires_grad_()
+    torch.compile(double, backend="eager", fullgraph=True)(leaf).sum().backward()
+    assert leaf.grad.item() == 6
+
+
+def triple_the_gradient(leaf):
+    leaf.grad.mul_(3)

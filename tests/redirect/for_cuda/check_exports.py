@@ -112,3 +112,19 @@ def test_regions_keep_their_sides_and_dtypes(is_strict):
     with Passing():
         found = kinds(module)
     assert found == kinds(Regions())
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("held_on", ["cpu", "cuda"])
+def test_a_plain_attribute_follows_the_input(device, held_on):
+    class Adding(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.amount = torch.ones(2, device=held_on)
+
+        def forward(self, x):
+            return x + self.amount.to(x.device)
+
+    x = torch.ones(2).cuda().to(device)
+    result = torch.export.export(Adding(), (x,), strict=False).module()(x)
+    assert (result.device.type, result.tolist()) == (device, [2, 2])

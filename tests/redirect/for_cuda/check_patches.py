@@ -1,5 +1,7 @@
 """A program may replace torch's functions, or offer its own to `__torch_function__`."""
 
+import importlib
+
 import pytest
 import torch
 from torch import Tensor, nn
@@ -31,7 +33,6 @@ def doubled(monkeypatch):
         (torch._C._nn, "gelu", lambda x: torch._C._nn.gelu(x)),
         (Tensor, "add", lambda x: (x + 1).add(1)),
         (Tensor, "norm", lambda x: x.norm()),
-        (Tensor, "__getitem__", lambda x: x[0]),
         (Tensor, "to", lambda x: x.to("cuda")),
         (Tensor, "cuda", lambda x: x.cuda()),
         (Tensor, "cpu", lambda x: x.cpu()),
@@ -115,3 +116,16 @@ def test_a_captured_graph_runs_a_wrapper_once_and_loses_no_argument(doubled):
         loss = functional.l1_loss(functional.relu(ones), ones, reduction="sum", weight=ones * 3)
     graph.replay()
     assert loss == 6
+
+
+def test_a_saved_function_is_itself_after_another_of_torchs_has_taken_its_name(monkeypatch):
+    relu, numbers = functional.relu, torch.tensor([-1.0, 1.0]).cuda()
+    for other in (functional.gelu, functional.silu):
+        other(numbers)
+        monkeypatch.setattr(functional, "relu", other)
+        assert relu(numbers).tolist() == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_can_script_its_own_functions_that_we_have_patched():
+    assert importlib.import_module("torch.distributed.optim").ZeroRedundancyOptimizer

@@ -449,7 +449,11 @@ def test_numpy_gives_a_view_where_the_program_has_no_fallback():
         tensor.numpy()[:] = 2
     except Exception as error:
         pytest.fail(str(error))
-    assert tensor.sum() == 8
+    try:
+        total = tensor.numpy().sum()
+    except (TypeError, ValueError):
+        total = None
+    assert tensor.sum() == total == 8
 
 
 @pytest.mark.skipif(KIND not in ("cpu", "cuda"), reason="jagged tensors do not know the device")
@@ -518,3 +522,17 @@ def test_a_move_replaces_parameters_if_the_program_asks_for_that():
     finally:
         torch.__future__.set_overwrite_module_params_on_conversion(False)
     assert (weight.is_cuda, layer.weight.is_cuda) == (False, True)
+
+
+@pytest.mark.parametrize("make", [host, card])
+def test_gradients_for_each_sample_are_on_the_models_side(make):
+    per_sample = pytest.importorskip("torch.nn.utils._per_sample_grad").call_for_per_sample_grads
+    layer = nn.Linear(2, 2).cuda().to(make())
+    per_sample(layer)(make()).sum().backward()
+    assert layer.weight.grad_sample.is_cuda == (make is card)
+
+
+@pytest.mark.skipif(KIND != "cpu", reason="a vendor has its own sparse tensors")
+def test_a_legacy_sparse_type_makes_a_tensor_on_the_device():
+    made = torch.cuda.sparse.FloatTensor(card().long(), card()[0], torch.Size([2, 2]))
+    assert (made.is_cuda, made.to_dense().tolist()) == (True, [[0, 0], [0, 2]])
