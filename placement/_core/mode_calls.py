@@ -26,7 +26,7 @@ _IN_PYTHON = (
     *("torch", "torch.functional", "torch.nn.functional", "torch.nn.init", "torch.autograd"),
     *("torch._lowrank", "torch._lobpcg", "torch.distributed.distributed_c10d"),
 )
-_OPERATORS = (OperatorBase, OpOverloadPacket)
+_NEVER_WRAPPERS = (BuiltinFunctionType, OperatorBase, OpOverloadPacket)
 _FOLDED_IN = ("grad_variables",)  # left out since its value is in another argument by then
 
 given_faithfully: set[Any] = set()  # torch's own functions that pass on all their arguments
@@ -52,9 +52,9 @@ def real_call(function: Any, arguments: Any, options: Any, caller: FrameType) ->
     `caller` is the frame that called the mode's `__torch_function__`.
     """
     if caller.f_code is not handle_torch_function.__code__ or (asker := caller.f_back) is None:
-        if type(function) is BuiltinFunctionType and function.__module__ == "torch":
+        if isinstance(function, _NEVER_WRAPPERS):
             given_faithfully.add(function)
-        is_original = function in given_faithfully or isinstance(function, _OPERATORS)
+        is_original = function in given_faithfully
         return function if is_original else _original_of(function, ("Tensor", *_IN_C)), options
     if asker.f_code is getattr(function, "__code__", None) and function in given_faithfully:
         return function, options
