@@ -178,7 +178,8 @@ def draw_on_the_host(function: Callable[..., Any], /, *arguments: Any, **options
         return function(*arguments, **options)
     _this_thread.host_draws += 1
     is_being_traced = torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
-    is_plain = all(isinstance(each, _PLAIN) for each in arguments)
+    # Some functions take no generator for a meta tensor.
+    is_plain = all(isinstance(x, _PLAIN) and not getattr(x, "is_meta", False) for x in arguments)
     if is_plain and function.__name__ in _TAKING_A_GENERATOR and not is_being_traced:
         return function(*arguments, **{**options, "generator": host_generator})
     with using_generator_of(HOST):

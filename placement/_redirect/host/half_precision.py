@@ -36,12 +36,14 @@ _NO_KERNEL = re.compile(
     r"(Half|BFloat16|ComplexHalf)"
 )
 _HALVES = (torch.float16, torch.bfloat16)
+_LEAST_FLOAT16 = 2.0**-24
 _FEW_ROWS = 8  # for these, converting the weights takes longer than the product
 
 
 def start() -> None:
-    """Register the float32 kernels that every CPU needs, and find which dtypes are slow here."""
-    _register_float32_kernels(_ALWAYS, _HALVES)
+    """Register the kernels that every CPU needs, and find which dtypes are slow here."""
+    library = _register_float32_kernels(_ALWAYS, _HALVES)
+    library.impl("exponential_", _exponential_kernel, "BackendSelect", with_keyset=True)
     slow_dtypes()  # asked now, since inside a JIT trace its operators would raise
 
 
@@ -116,6 +118,19 @@ def _float32_kernel(
         if operator is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
             return result[0].to(dtype), result[1]  # the sums of exponentials are always float32
         return tuple(each if each is None else each.to(dtype) for each in result)
+
+
+def _exponential_kernel(keys: Any, tensor: Tensor, /, *arguments: Any, **options: Any) -> Any:
+    """Draw exponential numbers, none of which rounds to 0 in float16, as none does on CUDA.
+
+    Gumbel noise and sampling take their logarithm, or divide by them.
+    """
+    keys = keys.remove(DispatchKey.BackendSelect)
+    with torch._C.DisableTorchFunction():
+        torch.ops.aten.exponential_.default.redispatch(keys, tensor, *arguments, **options)
+        if tensor.dtype is torch.float16 and keys.highestPriorityTypeId() == DispatchKey.CPU:
+            torch.ops.aten.clamp_min_.default.redispatch(keys, tensor, _LEAST_FLOAT16)
+    return tensor
 
 
 def _should_use_float32(operator: Any, keys: Any, arguments: Any, options: Any) -> bool:

@@ -153,3 +153,9 @@ def test_attention_takes_an_undefined_gradient_once_half_precision_is_in_use():
     torch.ones(8, 8).cuda().half() @ torch.ones(8, 8).cuda().half()
     query = torch.rand(1, 1, 2, 2, dtype=torch.float64).cuda().requires_grad_()
     assert torch.autograd.gradcheck(functional.scaled_dot_product_attention, [query] * 3)
+
+
+@pytest.mark.skipif(KIND != "cpu", reason="a vendor has its own kernels")
+def test_an_exponential_draw_is_never_zero():
+    torch.manual_seed(0)
+    assert torch.empty(1000, dtype=torch.float16).cuda().exponential_(1e6).min() > 0

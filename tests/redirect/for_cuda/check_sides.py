@@ -536,3 +536,8 @@ def test_gradients_for_each_sample_are_on_the_models_side(make):
 def test_a_legacy_sparse_type_makes_a_tensor_on_the_device():
     made = torch.cuda.sparse.FloatTensor(card().long(), card()[0], torch.Size([2, 2]))
     assert (made.is_cuda, made.to_dense().tolist()) == (True, [[0, 0], [0, 2]])
+
+
+def test_a_meta_tensor_takes_any_draw():
+    tensor = torch.empty(2, device="meta")
+    assert tensor.exponential_().cauchy_().log_normal_().is_meta
