@@ -43,9 +43,17 @@ _DEFAULT_PROPERTIES: dict[str, Any] = {
 class _Properties:
     """A device's properties in compiled code, where Dynamo cannot make a `SimpleNamespace`."""
 
-    def __init__(self, properties: Any) -> None:
-        for name, value in properties:
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        for name, value in _plain_properties(device):
             setattr(self, name, value)
+
+    @property
+    def uuid(self) -> Any:
+        return torch.compiler.disable(get_device_properties)(self._device).uuid
+
+    def __repr__(self) -> str:
+        return repr(get_device_properties(self._device))
 
 
 def card_for(device: Any) -> Device:
@@ -177,7 +185,7 @@ def total_memory(card: Device) -> int:
 def get_device_properties(device: Any = None) -> Any:
     """Replace `torch.cuda.get_device_properties`, making up what the device does not report."""
     if is_dynamo_compiling():
-        return _Properties(_plain_properties(device))
+        return _Properties(device)
     properties = dict(_plain_properties(device))
     if not target.rank_awaits_its_group():
         properties["uuid"] = uuid.uuid5(uuid.NAMESPACE_OID, card_for(device).identity())

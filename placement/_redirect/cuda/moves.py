@@ -81,7 +81,7 @@ def to(owner: Any, move: Callable[..., Any], /, *arguments: Any, **options: Any)
 def parse_to(function: Any, /, *arguments: Any, **options: Any) -> Any:
     """Call the parser of `Module.to`, which libraries use in a `to` of their own."""
     named = arguments[0] if arguments else options.get("device")
-    if not isinstance(named, (str, int, DeviceClass)):
+    if type(named) not in (str, int, DeviceClass):
         return function(*arguments, **options)
     device = make_device(named)  # whose identity tells its CUDA index
     parsed = function(device, *arguments[1:], **{n: options[n] for n in options if n != "device"})

@@ -79,7 +79,7 @@ def type_of(owner: Any, cast: Callable[..., Any], /, *arguments: Any, **options:
     """
     kind = arguments[0] if arguments else options.get("dtype", options.get("dst_type"))
     if kind is None and isinstance(owner, Tensor) and devices.is_cuda(owner):
-        return f"torch.cuda.{_legacy_type_name(owner.dtype)}"
+        return f"torch.cuda.{'sparse.' * owner.is_sparse}{_legacy_type_name(owner.dtype)}"
     meaning = None if kind is None or isinstance(kind, torch.dtype) else _parse_tensor_type(kind)
     if isinstance(kind, torch.dtype) and kind in DOUBLES:
         return moves.to_double(owner, partial(cast, *arguments, **options), kind.is_complex)

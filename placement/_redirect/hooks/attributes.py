@@ -103,7 +103,7 @@ def read_device_field(owner: Any) -> Any:
 
 def attribute_getter(*paths: str) -> Any:
     """Replace `operator.attrgetter`, so that `is_cuda` and `device.type` give CUDA's answer."""
-    asks = [path for path in paths if path.endswith(("is_cuda", "is_cpu", "device.type"))]
+    asks = [path for path in paths if str(path).endswith(("is_cuda", "is_cpu", "device.type"))]
     return partial(_read_paths, paths) if asks else operator.attrgetter(*paths)
 
 

@@ -118,16 +118,15 @@ class Cpu(Hardware):
         return torch.device(GPU.type, GPU.index)
 
     def is_emulated_gpu(self, device: torch.device) -> bool:
-        """Return True if this `cpu` device has an index, and so stands for the GPU."""
-        return device.index is not None
+        """Return True if this `cpu` device has the index 0, and so stands for the GPU."""
+        return device.index == 0
 
     def as_intended(self, device: Any) -> Any:
-        """Read the program's own "cpu:N" as the host, and "cpu:0:N" as "cuda:N"."""
+        """Read the program's own "cpu:0" as the host, and "cpu:0:N" as "cuda:N"."""
         if isinstance(device, str):  # the program may have appended an index to the GPU's "cpu:0"
-            is_the_host = device.startswith("cpu:") and device[4:].isdecimal()
             is_the_gpu = device.startswith("cpu:0:")
-            return f"cuda{device[5:]}" if is_the_gpu else "cpu" if is_the_host else device
-        return HOST if device.type == "cpu" else device
+            return f"cuda{device[5:]}" if is_the_gpu else "cpu" if device == "cpu:0" else device
+        return HOST if device == GPU else device
 
     def for_a_library(self, device: torch.device) -> torch.device:
         """Return plain `cpu` for the emulated GPU, to pass to an unredirected library."""

@@ -31,7 +31,7 @@ from placement._redirect.host import (
     moves,
 )
 from placement._redirect.host.exported_calls import side_of_the_running_node
-from placement._redirect.host.fallbacks import Fallback, fallback_of_the_caller
+from placement._redirect.host.fallbacks import is_type_error_expected
 from placement._redirect.host.sides import (
     GPU,
     HOST,
@@ -229,13 +229,11 @@ def _keep_side_rule(function: Any, arguments: Any, options: Any) -> Any:
 
 
 def _numpy_rule(function: Any, arguments: Any, options: Any) -> Any:
-    """View a tensor as an array, unless it is the emulated GPU's and the program has a fallback."""
-    if options.get("force") or side_of(arguments[0]) is HOST:
-        return _keep_side_rule(function, arguments, options)
-    if (fallback := fallback_of_the_caller()) is Fallback.DOWNLOADS:
+    """View a tensor as an array, but raise for the emulated GPU's where the program expects it."""
+    is_refused = not options.get("force") and side_of(arguments[0]) is GPU
+    if is_refused and is_type_error_expected():
         raise TypeError("can't convert a cuda tensor to numpy. Use Tensor.cpu() first.")
-    array = _keep_side_rule(function, arguments, options)
-    return array.copy(order="K") if fallback else array
+    return _keep_side_rule(function, arguments, options)
 
 
 def _pin_memory_rule(function: Any, arguments: Any, options: Any) -> Any:

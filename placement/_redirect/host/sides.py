@@ -45,11 +45,12 @@ gpu, this_thread = _EmulatedGpu(), _ThisThread()
 
 
 def side_named(device: Any) -> torch.device | None:
-    """Return HOST for `cpu`, GPU for `cpu:0`, and None for any other device or value."""
+    """Return GPU for `cpu:0`, HOST for any other `cpu`, and None for any other device or value."""
     if isinstance(device, str):
-        return HOST if device == "cpu" else GPU if device == "cpu:0" else None
+        is_a_cpu = device == "cpu" or (device.startswith("cpu:") and device[4:].isdecimal())
+        return GPU if device == "cpu:0" else HOST if is_a_cpu else None
     if isinstance(device, torch.device) and device.type == "cpu":
-        return HOST if device.index is None else GPU
+        return GPU if device.index == 0 else HOST
     return None
 
 

@@ -197,6 +197,8 @@ def test_compiled_code_asks_for_the_devices_properties():
 
     result = torch.compile(add_major, backend="eager", fullgraph=True)(torch.zeros(1).cuda())
     assert result.item() == torch.cuda.get_device_capability()[0]
+    ask = torch.compile(lambda x: (x + 1, torch.cuda.get_device_properties(0)), backend="eager")
+    assert str(ask(result)[1].uuid) == str(torch.cuda.get_device_properties(0).uuid)
 
 
 @functools.lru_cache

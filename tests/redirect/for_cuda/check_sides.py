@@ -450,10 +450,10 @@ def test_numpy_gives_a_view_where_the_program_has_no_fallback():
     except Exception as error:
         pytest.fail(str(error))
     try:
-        total = tensor.numpy().sum()
-    except (TypeError, ValueError):
-        total = None
-    assert tensor.sum() == total == 8
+        tensor.numpy()[:] += 1
+    except (TypeError, ValueError) as error:
+        pytest.fail(str(error))
+    assert tensor.sum() == 12
 
 
 @pytest.mark.skipif(KIND not in ("cpu", "cuda"), reason="jagged tensors do not know the device")
@@ -536,6 +536,7 @@ def test_gradients_for_each_sample_are_on_the_models_side(make):
 def test_a_legacy_sparse_type_makes_a_tensor_on_the_device():
     made = torch.cuda.sparse.FloatTensor(card().long(), card()[0], torch.Size([2, 2]))
     assert (made.is_cuda, made.to_dense().tolist()) == (True, [[0, 0], [0, 2]])
+    assert made.type() == "torch.cuda.sparse.FloatTensor"
 
 
 def test_a_meta_tensor_takes_any_draw():
