@@ -52,9 +52,6 @@ class _Properties:
     def uuid(self) -> Any:
         return torch.compiler.disable(get_device_properties)(self._device).uuid
 
-    def __repr__(self) -> str:
-        return repr(get_device_properties(self._device))
-
 
 def card_for(device: Any) -> Device:
     """Return the real `Device` that the `device` argument of a `torch.cuda` function means."""

@@ -28,8 +28,6 @@ def library_of(function: Any) -> str:
         return _library_of_a_class(function)
     if isinstance(function, partial):
         return library_of(function.func)
-    if not is_dynamo_compiling() and type(function).__module__ == "unittest.mock":
-        return library_of(getattr(function, "_mock_wraps", None))  # a spy passes its call on
     is_in_c = not is_dynamo_compiling() and type(function) is BuiltinMethodType
     if is_in_c and isinstance(function.__self__, Tensor):
         return "torch"

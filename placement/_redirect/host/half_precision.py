@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from placement._redirect.host.sides import this_thread
 from placement._redirect.report import notes
 
 __tracebackhide__ = True
@@ -121,14 +122,15 @@ def _float32_kernel(
 
 
 def _exponential_kernel(keys: Any, tensor: Tensor, /, *arguments: Any, **options: Any) -> Any:
-    """Draw exponential numbers, none of which rounds to 0 in float16, as none does on CUDA.
+    """Draw exponential numbers, none of which on the emulated GPU rounds to 0, as on CUDA.
 
     Gumbel noise and sampling take their logarithm, or divide by them.
     """
     keys = keys.remove(DispatchKey.BackendSelect)
     with torch._C.DisableTorchFunction():
         torch.ops.aten.exponential_.default.redispatch(keys, tensor, *arguments, **options)
-        if tensor.dtype is torch.float16 and keys.highestPriorityTypeId() == DispatchKey.CPU:
+        is_narrow = tensor.dtype is torch.float16 and not this_thread.is_in_a_host_call
+        if is_narrow and keys.highestPriorityTypeId() == DispatchKey.CPU:
             torch.ops.aten.clamp_min_.default.redispatch(keys, tensor, _LEAST_FLOAT16)
     return tensor
 

@@ -159,3 +159,4 @@ def test_attention_takes_an_undefined_gradient_once_half_precision_is_in_use():
 def test_an_exponential_draw_is_never_zero():
     torch.manual_seed(0)
     assert torch.empty(1000, dtype=torch.float16).cuda().exponential_(1e6).min() > 0
+    assert torch.empty(1000, dtype=torch.float16).exponential_(1e6).min() == 0  # the host's may be

@@ -1,7 +1,6 @@
 """A program may replace torch's functions, or offer its own to `__torch_function__`."""
 
 import importlib
-from unittest import mock
 
 import pytest
 import torch
@@ -130,9 +129,3 @@ def test_a_saved_function_is_itself_after_another_of_torchs_has_taken_its_name(m
 @pytest.mark.filterwarnings("ignore")
 def test_torch_can_script_its_own_functions_that_we_have_patched():
     assert importlib.import_module("torch.distributed.optim").ZeroRedundancyOptimizer
-
-
-def test_a_spy_passes_the_device_on():
-    with mock.patch("torch.randn", wraps=torch.randn) as spy:
-        assert torch.randn(1, device="cuda").is_cuda
-    assert spy.call_count == 1
