@@ -31,7 +31,7 @@ FOR_CUDA = """
         print(f"loss {loss.item():.5f}")
     torch.cuda.synchronize()
     assert loss.is_cuda
-    print(repr(loss.device))
+    print(loss.device)
 """
 
 
@@ -51,7 +51,7 @@ def test_moves():
 def test_a_cuda_program_trains_as_on_the_cpu(tmp_path):
     project = Project(tmp_path)
     there, on_the_cpu = (project.lines(FOR_CUDA, backend=name) for name in ("vulkan", "cpu"))
-    assert there[-1] == "device(type='vulkan', index=0)"
+    assert there[-1] == "vulkan:0"
     assert losses(str(there)) == pytest.approx(losses(str(on_the_cpu)), abs=1e-3)
 
 
