@@ -11,6 +11,8 @@ import re
 from itertools import pairwise
 from typing import Any
 
+from placement._redirect.rewrite.marks import last_name
+
 _FUNCTIONS = ("str", "repr", "format", "ascii")
 _METHODS = ("__str__", "__repr__")
 _BY_FORMAT = re.compile(r"\{0?(![rs])?\}(:(\d+|\{[^{}]*\}))?")  # "{}", "{}:0" or "{}:{}"
@@ -53,9 +55,14 @@ def named_value(node: ast.AST) -> tuple[Any, str | int] | None:
     return None
 
 
-def is_a_converter(node: ast.AST, parent: ast.AST) -> bool:
-    """Return True for the `str` in `map(str, ...)` or `default=str`, which may get a device."""
-    if not (isinstance(node, ast.Name) and node.id == "str"):
-        return False
-    is_mapped = isinstance(parent, ast.Call) and getattr(parent.func, "id", "") == "map"
-    return is_mapped or (isinstance(parent, ast.keyword) and parent.arg == "default")
+def converters_in(call: ast.Call) -> list[ast.expr]:
+    """Return the `str` in `map(str, ...)` or `dumps(..., default=str)`, which may get a device.
+
+    Anywhere else, as in `field(default=str)`, the class itself may be meant.
+    """
+    name = last_name(call)
+    if name in ("dump", "dumps"):
+        given = [each.value for each in call.keywords if each.arg == "default"]
+    else:
+        given = call.args[:1] if name == "map" and isinstance(call.func, ast.Name) else []
+    return [each for each in given if isinstance(each, ast.Name) and each.id == "str"]

@@ -57,7 +57,9 @@ def rewrite(tree: ast.AST) -> bool:
     # All is decided on the syntax as it was written, and then changed from the leaves up.
     marked = (place for place in places if isinstance(place.node, _EVER_MARKED))
     changes = [(place, _transform_for(place, calls, types)) for place in marked]
+    converters = {x for n in nodes if isinstance(n, ast.Call) for x in texts.converters_in(n)}
     for place, change in reversed(changes):
+        change = _wrap_converter if place.node in converters else change
         if change:
             place.replace(*(_copy_location(node, place.node) for node in change(place.node)))
             has_changed = True
@@ -108,8 +110,6 @@ def _transform_for(place: _Place, calls: marks.Calls, types: comparisons.DeviceT
         return _wrap_with_item if marks.may_be_a_device(node.context_expr) else None
     if place.field != "format_spec" and texts.named_value(node):
         return _wrap_named_value
-    if texts.is_a_converter(node, place.parent):
-        return _wrap_converter
     if isinstance(node, ast.Call):
         return _transform_for_a_call(node, calls)
     if place.field == "decorator_list":

@@ -1,5 +1,6 @@
 import argparse
 import copy
+import dataclasses
 import functools
 import importlib
 import json
@@ -128,6 +129,7 @@ def test_each_spelling_gives_a_tensor_on_the_card(make):
         lambda: torch.device("cpu:1") != torch.device("cpu:2"),
         lambda: torch._C._nn._parse_to(0)[0] == torch.device("cuda", 0),
         lambda: torch._C._nn._parse_to("cuda")[0] == torch.device("cuda"),
+        lambda: dataclasses.field(default=str).default is str,
         lambda: list(map(str, [X.cuda().device, 1])) == ["cuda:0", "1"],
         lambda: json.dumps(X.cuda().device, default=str) == '"cuda:0"',
         lambda: torch.backends.cuda.is_built() and torch.backends.cudnn.is_available(),
