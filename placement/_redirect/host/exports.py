@@ -98,7 +98,7 @@ def _export(export: Any, module: Any, *arguments: Any, **options: Any) -> Any:
             changes_side = is_on_gpu[node] != any(map(is_on_gpu.get, node.all_input_nodes))
             is_a_move = changes_side or str(node.target).startswith("aten.to.")
             note_side(node, GPU if is_on_gpu[node] else HOST, is_a_move=is_a_move)
-    for node, tensor in _held_tensors(program):
+    for node, tensor in held.items():
         if user := next((each for each in node.users if each.target is lift), None):
             mark_side(tensor, noted_side(user) or HOST)
     return _finish_notes(program)

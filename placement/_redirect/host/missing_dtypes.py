@@ -17,11 +17,6 @@ _OVERLOADS = ("default", "out")
 SPELLINGS = (*NAMES, *(f"{name}.{overload}" for name in NAMES for overload in _OVERLOADS))
 
 
-def overloads() -> list[Any]:
-    """Return the overloads of ATen's operators that lack a dtype on the CPU."""
-    return [getattr(getattr(torch.ops.aten, name), each) for name in NAMES for each in _OVERLOADS]
-
-
 def is_missing(name: str, arguments: Any, options: Any) -> bool:
     """Return True if only CUDA has the named function for the dtype of the call's input."""
     if name not in SPELLINGS or not isinstance(tensor := input_of(arguments, options), Tensor):

@@ -317,7 +317,9 @@ def _build_rules() -> dict[Any, Rule]:
             for home in (torch, tensor, aten)
             for name in missing_dtypes.NAMES
         },
-        **dict.fromkeys(missing_dtypes.overloads(), _missing_dtype_rule),
+        **dict.fromkeys(
+            half_precision.overloads(" ".join(missing_dtypes.NAMES)), _missing_dtype_rule
+        ),
         **dict.fromkeys([torch.tensor, torch.as_tensor, torch.asarray], _from_data_rule),
         **dict.fromkeys([tensor.to, tensor.type_as], moves.to_rule),
         **dict.fromkeys([aten.to, aten.to.device, aten.to.dtype_layout], moves.aten_to_rule),

@@ -7,21 +7,23 @@ from typing import Any
 from torch import UntypedStorage
 
 from placement._redirect.host.sides import GPU, HOST, mark_side, side_named, side_of
-from placement._redirect.patches import patch
+from placement._redirect.patches import patch, patch_static
 
 __tracebackhide__ = True
 
 
 def start() -> None:
     """Patch `UntypedStorage`, so that new storages are marked as host or emulated GPU."""
-    from_buffer = UntypedStorage.from_buffer
     patch(UntypedStorage, "__init__", _init_storage)
     patch(UntypedStorage, "clone", _clone)
     patch(UntypedStorage, "__getitem__", _index)
     patch(UntypedStorage, "cpu", _to_the_host)
-    UntypedStorage.from_buffer = staticmethod(  # type: ignore[method-assign]
-        lambda *arguments, **options: mark_side(from_buffer(*arguments, **options), HOST)
-    )
+    patch_static(UntypedStorage, "from_buffer", _from_buffer)
+
+
+def _from_buffer(make: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Make a storage from a buffer, and mark it as on the host."""
+    return mark_side(make(*arguments, **options), HOST)
 
 
 def _init_storage(
