@@ -54,7 +54,7 @@ def launch(
     check_count(name, len(uses), args)
     by_use: dict[int, list[Any]] = {BY_VALUE: [], READ: [], WRITTEN: []}
     for position, value in enumerate(args):
-        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and isinstance(value, Tensor) and value.requires_grad:
             raise RuntimeError(
                 f"Argument {position + 1} of {name} is a tensor, {NEEDS_A_FUNCTION}."
             )

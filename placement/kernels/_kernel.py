@@ -112,7 +112,7 @@ def _grid_covering(threads: tuple[int, ...], block: tuple[int, ...]) -> tuple[in
 
     Raise ValueError for a negative thread count or an empty block.
     """
-    if min(threads) < 0 or min(block) < 1:
+    if any(each < 0 for each in threads) or any(each < 1 for each in block):
         raise ValueError(f"{threads} threads cannot be launched in blocks of {block}.")
     return tuple([(threads[axis] + block[axis] - 1) // block[axis] for axis in range(3)])
 

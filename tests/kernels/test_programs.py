@@ -13,7 +13,7 @@ from tests.support import needs_linux
 pytestmark = needs_linux  # kernel source has been compiled nowhere else
 
 PROGRAM = new_program()
-in_one_graph = pytest.mark.skipif(torch.__version__ < "2.5", reason="a graph break there")
+in_one_graph = pytest.mark.skipif(torch.__version__ < "2.6", reason="a graph break there")
 
 
 def test_a_vector_sum(compiling):

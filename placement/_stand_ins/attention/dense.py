@@ -15,6 +15,7 @@ from placement._stand_ins.attention.scores import (
     fused,
     joined,
     mask_for,
+    with_fields,
 )
 
 
@@ -23,9 +24,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, rules: Rules, bias: Tensor | None = 
     queries, keys = q.size(2), k.size(2)
     shift = keys - queries if rules.from_the_end else 0  # from a query to its diagonal key
     if rules.left is not None and rules.left >= queries - 1 + shift:
-        rules = rules._replace(left=None)
+        rules = with_fields(rules, left=None)
     if rules.right is not None and shift + rules.right >= keys - 1:
-        rules = rules._replace(right=None)
+        rules = with_fields(rules, right=None)
     # Only the queries between these see a key.
     first = 0 if rules.right is None else max(0, -shift - rules.right)
     last = queries if rules.left is None else min(queries, keys - shift + rules.left)
@@ -71,6 +72,6 @@ def _attend_in_blocks(
             mask = mask + bias[..., start:stop, low:high]
         part = attend_block(q[:, :, start:stop], k[:, :, low:high], v[:, :, low:high], mask, rules)
         if part.weights is not None:
-            part = part._replace(weights=functional.pad(part.weights, (low, keys - high)))
+            part = with_fields(part, weights=functional.pad(part.weights, (low, keys - high)))
         parts.append(part)
     return parts

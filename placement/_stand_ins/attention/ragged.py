@@ -23,6 +23,7 @@ from placement._stand_ins.attention.scores import (
     joined,
     mask_for,
     needs_gradients,
+    with_fields,
 )
 from placement._stand_ins.graphs.capturing import capturing
 
@@ -96,7 +97,7 @@ def _attend_one_by_one(q: Tensor, queries: Spans, keys: Keys, rules: Rules) -> A
             continue
         if part.weights is not None:
             missing = keys.spans.longest - part.weights.size(-1)
-            part = part._replace(weights=functional.pad(part.weights, (0, missing)))
+            part = with_fields(part, weights=functional.pad(part.weights, (0, missing)))
         parts.append(part)
     return joined(parts or [attend_nothing(pieces[0], no_k, no_v, rules)])
 
@@ -104,7 +105,7 @@ def _attend_one_by_one(q: Tensor, queries: Spans, keys: Keys, rules: Rules) -> A
 def _rules_for_sequence(rules: Rules, number: int) -> Rules:
     """Return the rules with only the ALiBi slopes of sequence `number`."""
     is_shared = rules.slopes is None or len(rules.slopes) == 1
-    return rules if is_shared else rules._replace(slopes=rules.slopes[number, None])  # type: ignore[index]
+    return rules if is_shared else with_fields(rules, slopes=rules.slopes[number, None])  # type: ignore[index]
 
 
 def _split(tokens: Tensor, spans: Spans) -> list[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 ROWS = 256  # of a block, so that a mask or the scores take memory in proportion to the length
 _SHARES_HEADS = torch.__version__ >= "2.5"
+
+_Record = TypeVar("_Record")
 
 
 class Rules(NamedTuple):
@@ -40,6 +42,12 @@ class Attended(NamedTuple):
     output: Tensor
     sums: Tensor | None = None  # the log-sum-exp of each query's scores
     weights: Tensor | None = None  # divided by the row's largest; negative where dropped
+
+
+def with_fields(record: _Record, **changes: Any) -> _Record:
+    """Copy a named tuple with changes, as `_replace` does, which torch 2.8 cannot compile."""
+    old: Any = record
+    return type(record)(*[changes.get(name, getattr(old, name)) for name in type(old)._fields])
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:

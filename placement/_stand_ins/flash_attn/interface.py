@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from placement._stand_ins.attention import compiled, dense, ragged
-from placement._stand_ins.attention.scores import Attended, without_autocast
+from placement._stand_ins.attention.scores import Attended, with_fields, without_autocast
 from placement._stand_ins.flash_attn import arguments
 from placement._stand_ins.provide import provided, raise_unsupported
 
@@ -76,7 +76,9 @@ def flash_attn_varlen_func(
         keys = ragged.Keys(k[None], v[None], spans)
     else:
         arguments.check_pages(k)
-        keys = ragged.Keys(k, v, spans._replace(starts=torch.zeros_like(spans.starts)), block_table)
+        keys = ragged.Keys(
+            k, v, with_fields(spans, starts=torch.zeros_like(spans.starts)), block_table
+        )
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
     rules = arguments.rules_for((len(cu_seqlens_q) - 1, q.size(1)), *options, return_attn_probs)
     with without_autocast(q):

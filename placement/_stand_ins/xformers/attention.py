@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from placement._stand_ins.attention import compiled, dense, ragged
-from placement._stand_ins.attention.scores import Rules, without_autocast
+from placement._stand_ins.attention.scores import Rules, with_fields, without_autocast
 from placement._stand_ins.provide import provided
 from placement._stand_ins.xformers import masks
 
@@ -32,7 +32,7 @@ def memory_efficient_attention(
     if attn_bias is not None and not isinstance(attn_bias, (Tensor, masks.AttentionBias)):
         raise NotImplementedError(f"attn_bias cannot be a {type(attn_bias).__name__}")
     rules = attn_bias.rules() if isinstance(attn_bias, masks.AttentionBias) else Rules()
-    rules = rules._replace(scale=None if scale is None else float(scale), dropout=float(p))
+    rules = with_fields(rules, scale=None if scale is None else float(scale), dropout=float(p))
     dtype = torch.promote_types(query.dtype, output_dtype or query.dtype)
     q, k, v = (_with_heads(each.to(dtype), query) for each in (query, key, value))
     with without_autocast(q):

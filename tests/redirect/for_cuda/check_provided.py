@@ -51,7 +51,6 @@ def test_a_replay_of_packed_sequences_and_their_gradients_reads_the_current_boun
 
 
 @not_on("xla", "its compiler is another")
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="this compiler has no NamedTuple methods")
 def test_they_are_compiled_with_no_graph_break():
     def attend(q, bounds):
         whole = flash_attn.flash_attn_func(q, q, q, causal=True, window_size=(2, 0))

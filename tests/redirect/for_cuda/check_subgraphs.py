@@ -133,6 +133,7 @@ def adds_on_the_card(x):
     return x.cuda().add_(1) * 2
 
 
+@pytest.mark.skipif(torch.__version__.startswith("2.8"), reason="its regions cannot write")
 def test_a_region_is_not_reused_for_the_other_side():
     devices = ["cuda", "cpu", "cuda"]
     tensors = [torch.zeros(1, device=each) for each in devices]
@@ -142,6 +143,7 @@ def test_a_region_is_not_reused_for_the_other_side():
     assert [each.item() for each in tensors] == [1, 0, 1]
 
 
+@pytest.mark.skipif("2.5" <= torch.__version__ < "2.7", reason="it misses changes to a weight")
 def test_a_region_follows_the_layers_that_it_reads():
     layers = [nn.Linear(1, 1).cuda(), nn.Linear(1, 1), nn.Linear(1, 1).cuda()]
     step = compiled(lambda: [doubled_weight(each) for each in layers])
@@ -272,6 +274,7 @@ def test_the_devices_autocast_leaves_a_compiled_host_gradient_alone():
     assert torch.autograd.grad(product.sum(), y)[0][0, 0].item() == pytest.approx(4.004)
 
 
+@pytest.mark.skipif(torch.__version__.startswith("2.7"), reason="it draws in the forward pass")
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_draw_in_a_compiled_backward_uses_its_own_sides_generator(device):
     class Noisy(torch.autograd.Function):
