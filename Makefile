@@ -119,8 +119,11 @@ test-cuda-runtime: $(ENVS)/cuda/.ready $(ENVS)/hip/.ready
 	ROCM_PATH=$(abspath $(ENVS)/hip) $(ENVS)/cuda/bin/python -m pytest -m stack \
 		tests/stacks/test_gpu_compilers.py $(ARGS)
 
-test-oldest: $(ENVS)/oldest/.ready ## test on Python 3.10 and torch 2.4
+# torch 2.6 is the first whose compiler sees function modes.
+test-oldest: $(ENVS)/oldest/.ready $(ENVS)/torch-2.6/.ready ## test on Python 3.10 and torch 2.4, and on torch 2.6
 	OMP_NUM_THREADS=1 $(ENVS)/oldest/bin/python -m pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(ENVS)/torch-2.6/bin/python $(SUITE) $(ARGS) tests/kernels/test_programs.py \
+		$(addprefix tests/redirect/,test_code_for_cuda.py test_shard_draws.py)
 
 test-newest: $(ENVS)/newest/.ready ## test on Python 3.14
 	OMP_NUM_THREADS=1 $(ENVS)/newest/bin/python $(SUITE) $(ON_NEWEST) $(ARGS)
@@ -159,7 +162,7 @@ test-install: $(VENV)/.has-tools ## test the wheel, the sdist and the example pl
 
 # What the longer targets need, so that `make -j2` can install it side by side.
 environments: $(ENVS)/cuda/.ready $(VENV)/.has-tools $(addprefix $(ENVS)/,$(addsuffix /.ready,\
-	oldest torch-2.9 xla newest windows))
+	oldest torch-2.6 torch-2.9 xla newest windows))
 	$(ENVS)/cuda/bin/python -c '$(BUILD_THE_SIMULATOR)' & \
 		$(BIN)/python -c '$(BUILD_THE_SIMULATOR)'; wait
 
@@ -194,6 +197,11 @@ $(ENVS)/xla/.ready: pyproject.toml
 
 $(ENVS)/torch-2.9/.ready: pyproject.toml
 	$(CONDA_CREATE) -p $(abspath $(@D)) python=3.11 'pytorch=2.9.1=cpu_generic*' numpy pip
+	$(@D)/bin/python -m pip install --quiet pytest pytest-xdist -e .
+	touch $@
+
+$(ENVS)/torch-2.6/.ready: pyproject.toml
+	$(CONDA_CREATE) -p $(abspath $(@D)) python=3.11 'pytorch=2.6.0=cpu_generic*' numpy pip
 	$(@D)/bin/python -m pip install --quiet pytest pytest-xdist -e .
 	touch $@
 

@@ -21,8 +21,13 @@ __tracebackhide__ = True
 def start() -> None:
     """Patch DTensor and `fully_shard`, so that they use their mesh's side: host or emulated GPU."""
     after_import("torch.distributed.device_mesh", _patch_device_mesh)
-    for name in ("_tensor.api", "tensor._api"):  # before and since torch 2.5
-        after_import(f"torch.distributed.{name}", _patch_dtensor)
+    is_public = torch.__version__ >= "2.5"
+    api, factories = ["tensor._api"] * 2 if is_public else ["_tensor.api", "_tensor"]
+    after_import(f"torch.distributed.{api}", _patch_dtensor)
+    after_import(
+        f"torch.distributed.{factories}",
+        lambda module: patch(module, "_dtensor_init_helper", _create),
+    )
     for name in ("_composable.fsdp", "fsdp._fully_shard"):  # before and since torch 2.6
         after_import(
             f"torch.distributed.{name}._fsdp_init",
@@ -59,12 +64,9 @@ def _slice(take: Any, mesh: Any, names: Any) -> Any:
 
 
 def _patch_dtensor(module: Any) -> None:
-    """Patch the functions that make a DTensor, if this module defines them."""
-    if module.DTensor.__module__ in (module.__name__, "torch.distributed.tensor"):
-        patch(module, "distribute_tensor", _distribute)
-        patch_static(module.DTensor, "from_local", _distribute)
-        if hasattr(module, "_dtensor_init_helper"):
-            patch(module, "_dtensor_init_helper", _create)
+    """Patch the functions that make a DTensor from a tensor."""
+    patch(module, "distribute_tensor", _distribute)
+    patch_static(module.DTensor, "from_local", _distribute)
 
 
 def _distribute(distribute: Any, /, *arguments: Any, **options: Any) -> Any:

@@ -5,15 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
-from torch.distributed.tensor import (
-    DTensor,
-    Replicate,
-    Shard,
-    distribute_tensor,
-    init_device_mesh,
-    ones,
-    randn,
-)
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh, ones
 
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("cpu:gloo,cuda:nccl")
@@ -28,12 +20,6 @@ facts += [mesh.device_type for mesh in meshes]
 facts += [(ones(2, device_mesh=mesh) * 2).device_mesh.device_type for mesh in meshes]
 type_when_compiled = torch.compile(lambda x, mesh: (x + 1, mesh.device_type), backend="eager")
 facts += [type_when_compiled(data, mesh)[1] for mesh in meshes]
-torch.manual_seed(0)
-for how in (Shard(0), Replicate()):
-    drawn = randn(4, device_mesh=meshes[0], placements=[how])
-    for each in (drawn.clone(), torch.nn.init.normal_(drawn)):
-        dist.all_gather_object(parts := [None, None], each.to_local().tolist())
-        facts.append(parts[0] == parts[1])
 DTensor.from_local(data, meshes[0], [Shard(0)]).mul_(2)
 model = torch.nn.Linear(4, 2, bias=False)
 torch.nn.init.ones_(model.weight)
