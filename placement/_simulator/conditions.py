@@ -118,6 +118,12 @@ def _rrelu(kernel: Kernel, /, **given: Any) -> Any:
     return given["self"].copy_(result) if result is wide["self"] else result.half()
 
 
+def _exponential(kernel: Kernel, /, **given: Any) -> Any:
+    """Draw exponential numbers, none of which rounds to 0 in float16, as on CUDA."""
+    drawn = kernel(**given)
+    return drawn.clamp_min_(2.0**-24) if drawn.dtype is torch.float16 else drawn
+
+
 def _fft(kernel: Kernel, /, **given: Any) -> Any:
     """Run an FFT, but raise as cuFFT does in half precision unless sizes are powers of two."""
     sizes = [given["self"].size(dim) for dim in given["dim"]]
@@ -164,6 +170,7 @@ CONDITIONS: list[tuple[str, Condition]] = [
         multilabel_margin_loss_forward multilabel_margin_loss_backward
         _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward
         _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward
+        grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward
         """,
         _widened(*HALVES),
     ),
@@ -177,6 +184,7 @@ CONDITIONS: list[tuple[str, Condition]] = [
         _raises_if("float8 products need a compute capability of 8.9", lambda **_: state.is_cuda),
     ),
     ("rrelu_with_noise", _rrelu),
+    ("exponential", _exponential),
     ("ldexp", _ldexp),
     ("linalg_lstsq", _lstsq),
     ("repeat_interleave", _synchronizes_if(lambda output_size=None, **_: output_size is None)),

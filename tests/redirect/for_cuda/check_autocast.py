@@ -137,7 +137,7 @@ def test_a_fourier_transform_stays_in_half_precision():
     torch.testing.assert_close(torch.fft.irfft(spectrum), x)
 
 
-@pytest.mark.skipif(KIND != "cpu", reason="a vendor has its own kernels")
+@pytest.mark.skipif(KIND not in ("cpu", "sim", "cuda"), reason="a vendor has its own kernels")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_grid_is_sampled_at_float32_positions(dtype):
     torch.manual_seed(0)
@@ -155,7 +155,7 @@ def test_attention_takes_an_undefined_gradient_once_half_precision_is_in_use():
     assert torch.autograd.gradcheck(functional.scaled_dot_product_attention, [query] * 3)
 
 
-@pytest.mark.skipif(KIND != "cpu", reason="a vendor has its own kernels")
+@pytest.mark.skipif(KIND not in ("cpu", "sim", "cuda"), reason="a vendor has its own kernels")
 def test_an_exponential_draw_is_never_zero():
     torch.manual_seed(0)
     assert torch.empty(1000, dtype=torch.float16).cuda().exponential_(1e6).min() > 0
