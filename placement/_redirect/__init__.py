@@ -88,7 +88,7 @@ def _install_import_hooks() -> None:
     """Patch the import system and tools such as pdb, and add placeholder hooks to the builtins."""
     names.publish(
         **dict.fromkeys(["read_attribute", "read_device_field", "as_cuda_device"], _unchanged),
-        **dict.fromkeys(["context_device", "comparable", "match_subject"], _unchanged),
+        **dict.fromkeys(["context_device", "comparable", "match_subject", "named"], _unchanged),
         **dict.fromkeys(["callee", "converter", "decorator", "receiver"], _unchanged),
         **dict.fromkeys(["before_read", "before_backward"], _unchanged),
         device_class=None,

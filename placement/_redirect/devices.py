@@ -128,6 +128,8 @@ def make_device(*arguments: Any, **options: Any) -> torch.device:
     A missing device stays a CUDA device, so that, as on CUDA, it is an error only once it is used.
     """
     given = [*arguments, *options.values()]
+    if len(given) == 1 and isinstance(given[0], str):
+        given = [target.hardware.as_intended(given[0])]
     if len(given) == 1 and isinstance(given[0], DeviceClass):
         return given[0]
     if len(given) == 1 and _is_an_index(given[0]):
@@ -182,16 +184,6 @@ def as_cuda_device(value: Any) -> Any:
         return value
     is_cuda, index = as_cuda(value)
     return torch.device(_cuda_text(index)) if is_cuda else value
-
-
-def converter(function: Any) -> Any:
-    """Return, in place of `str`, a function that gives the redirected device its CUDA name."""
-    return _text_of if function is str else function
-
-
-def _text_of(*values: Any) -> str:
-    """Replace `str`, with CUDA's name for the redirected device."""
-    return str(as_cuda_device(values[0]), *values[1:])
 
 
 def _cuda_text(index: int | None) -> str:

@@ -17,7 +17,7 @@ from placement._redirect.cuda import (
     namespace,
     parallel,
 )
-from placement._redirect.hooks import attributes, calls, comparisons, warning_locations
+from placement._redirect.hooks import attributes, calls, comparisons, texts, warning_locations
 from placement._redirect.host.cpu import hardware_for
 from placement._redirect.rewrite import names
 from placement._redirect.target import target
@@ -50,7 +50,8 @@ def start(device_type: str, on_use: Callable[[], None]) -> None:
         match_subject=comparisons.match_subject,
         comparable=comparisons.comparable,
         as_cuda_device=devices.as_cuda_device,
-        converter=devices.converter,
+        converter=texts.converter,
+        named=texts.named,
         context_device=devices.context_device,
         import_stand_in=namespace.import_stand_in,
         import_all=namespace.import_all,

@@ -38,7 +38,7 @@ from placement._redirect.host import (
     storages,
     subclasses,
 )
-from placement._redirect.host.sides import GPU, HOST, mark_side, side_named, side_of
+from placement._redirect.host.sides import GPU, HOST, HOST_BY_INDEX, mark_side, side_named, side_of
 
 if TYPE_CHECKING:
     from placement._core.device import Backend, Device
@@ -124,9 +124,10 @@ class Cpu(Hardware):
     def as_intended(self, device: Any) -> Any:
         """Read the program's own "cpu:0" as the host, and "cpu:0:N" as "cuda:N"."""
         if isinstance(device, str):  # the program may have appended an index to the GPU's "cpu:0"
-            is_the_gpu = device.startswith("cpu:0:")
-            return f"cuda{device[5:]}" if is_the_gpu else "cpu" if device == "cpu:0" else device
-        return HOST if device == GPU else device
+            if device.startswith("cpu:0:"):
+                return f"cuda{device[5:]}"
+            return HOST_BY_INDEX if device == "cpu:0" else device
+        return HOST_BY_INDEX if device == GPU else device
 
     def for_a_library(self, device: torch.device) -> torch.device:
         """Return plain `cpu` for the emulated GPU, to pass to an unredirected library."""

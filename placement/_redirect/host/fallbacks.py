@@ -9,8 +9,9 @@ from __future__ import annotations
 import ast
 import linecache
 import sys
+from collections.abc import Callable
 from functools import lru_cache
-from itertools import dropwhile, islice, takewhile
+from itertools import dropwhile
 from traceback import walk_stack
 
 from placement._core.origin import is_torchs_or_ours
@@ -19,23 +20,29 @@ from placement._redirect.rewrite.marks import last_name
 
 __tracebackhide__ = True
 
+_Block = ast.Try | ast.With
 _ANY_ERROR = {"Exception", "BaseException"}
 
 
 def is_type_error_expected() -> bool:
-    """Return True if the calling code is redirected, and it or its caller has a fallback.
+    """Return True if redirected code on the stack has a fallback for the refusal.
 
-    A `try` that is further up is unlikely to be meant for this.
+    A `try` above the caller's caller is unlikely to be meant for it, unless it plainly downloads.
     """
     stack = ((frame.f_code.co_filename, line) for frame, line in walk_stack(sys._getframe()))
-    places = islice(dropwhile(lambda place: is_torchs_or_ours(place[0]), stack), 2)
-    redirected = takewhile(lambda place: files.is_redirected(place[0]), places)
-    return any(line in _lines_with_a_fallback(file) for file, line in redirected)
+    places = dropwhile(lambda place: is_torchs_or_ours(place[0]), stack)
+    is_near = True
+    for depth, (file, line) in enumerate(places):
+        is_near &= depth < 2 and files.is_redirected(file)
+        is_a_fallback = _has_a_fallback if is_near else _downloads_after_a_type_error
+        if files.is_redirected(file) and line in _lines_guarded(file, is_a_fallback):
+            return True
+    return False
 
 
 @lru_cache(maxsize=256)
-def _lines_with_a_fallback(file: str) -> frozenset[int]:
-    """Return the numbers of a file's lines that are in a block with a fallback for a TypeError."""
+def _lines_guarded(file: str, is_a_fallback: Callable[[_Block], bool]) -> frozenset[int]:
+    """Return the numbers of a file's lines that are in a `try` or `with` of the given kind."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # it has been edited since it was loaded
@@ -43,12 +50,18 @@ def _lines_with_a_fallback(file: str) -> frozenset[int]:
     return frozenset(
         line
         for block in ast.walk(tree)
-        if isinstance(block, (ast.Try, ast.With)) and _has_a_fallback(block)
+        if isinstance(block, (ast.Try, ast.With)) and is_a_fallback(block)
         for line in range(block.lineno, (block.body[-1].end_lineno or 0) + 1)
     )
 
 
-def _has_a_fallback(block: ast.Try | ast.With) -> bool:
+def _downloads_after_a_type_error(block: _Block) -> bool:
+    """Return True for a fallback with a handler that names both TypeError and `cpu`."""
+    handlers = map(_names_in, getattr(block, "handlers", ()))
+    return any({"TypeError", "cpu"} <= names for names in handlers) and _has_a_fallback(block)
+
+
+def _has_a_fallback(block: _Block) -> bool:
     """Return True if a `try` or `suppress` carries on after a TypeError, as if to download.
 
     Its handler names `cpu`. Or else it guards one conversion, and names that error or ignores it.

@@ -11,7 +11,14 @@ from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from placement._redirect.host import gradients, proxies
 from placement._redirect.host.copies import move_the_offsets
 from placement._redirect.host.exported_calls import side_of_the_running_node, with_side
-from placement._redirect.host.sides import HOST, mark_side, side_named, side_of, storage_of
+from placement._redirect.host.sides import (
+    HOST,
+    HOST_BY_INDEX,
+    mark_side,
+    side_named,
+    side_of,
+    storage_of,
+)
 from placement._redirect.host.wrappers import parts_of
 
 __tracebackhide__ = True
@@ -27,9 +34,10 @@ def to_rule(function: Any, arguments: Any, options: Any) -> Any:
         side = side_of(wanted)
     elif (named := side_named(wanted)) is None:
         side = side_of(tensor)
-    else:  # torch would copy for `cpu:0`, whatever the source
+    else:  # torch copies for any index, which is right only if the program gave one for the host
         side = named
-        told = device_for_torch(side)
+        has_an_index = wanted is HOST_BY_INDEX or (side is HOST and torch.device(wanted).index)
+        told = torch.device("cpu", 1) if has_an_index else device_for_torch(side)
         rest, options = ([told, *rest[1:]], options) if rest else ([], {**options, "device": told})
     return finish_move(tensor, function(_to_be_moved(tensor, side), *rest, **options), side)
 

@@ -90,5 +90,5 @@ class TensorParallelSeeder(SelfContainedSeeder):
     def __init__(self, device_type: str = "cpu") -> None:
         super().__init__(run_state_sync=False)
 
-    def _manual_seed(self, mesh: Any, base_seed: int = 1234) -> None:  # type: ignore[override]
+    def _manual_seed(self, mesh: Any, base_seed: int = 1234) -> None:
         self._shared.manual_seed(base_seed + mesh.get_local_rank())

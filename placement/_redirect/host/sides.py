@@ -24,6 +24,7 @@ from placement._redirect.host.wrappers import parts_of
 __tracebackhide__ = True
 
 HOST, GPU = torch.device("cpu"), torch.device("cpu", 0)
+HOST_BY_INDEX = torch.device("cpu")  # the program's own `cpu:0`, told from HOST by identity
 MARK = "_placement_is_hosts"  # torch never saves a storage's attributes
 own_storage = torch._C.TensorBase.untyped_storage
 

@@ -15,9 +15,10 @@ from placement._redirect.rewrite.marks import last_name
 
 _FUNCTIONS = ("str", "repr", "format", "ascii")
 _METHODS = ("__str__", "__repr__")
-_BY_FORMAT = re.compile(r"\{0?(![rs])?\}(:(\d+|\{[^{}]*\}))?")  # "{}", "{}:0" or "{}:{}"
+_BY_FORMAT = re.compile(r"\{\w*(![rs])?\}(:(\d+|\{[^{}]*\}))?")  # "{}", "{}:0" or "{}:{}"
+_FIELD_BY_FORMAT = re.compile(r"\{\w*\.(type|index)[!:}]")
 _OPTION = re.compile(r"--[\w-]*device[= ]$")  # in a command line for a child
-_BY_PERCENT = re.compile(r"%[rs](:(\d+|%[dis]))?")
+_BY_PERCENT = re.compile(r"%(\(\w+\))?[rs](:(\d+|%(\(\w+\))?[dis]))?")
 
 
 def named_value(node: ast.AST) -> tuple[Any, str | int] | None:
@@ -30,15 +31,6 @@ def named_value(node: ast.AST) -> tuple[Any, str | int] | None:
             return None if isinstance(value, ast.Starred) else (node.args, 0)
         case ast.Call(func=ast.Attribute(attr=name), args=[]) if name in _METHODS:
             return node.func, "value"
-        case ast.Call(func=ast.Attribute(ast.Constant(str(text)), "format"), args=[value, *_]):
-            is_a_name = _BY_FORMAT.fullmatch(text) and not isinstance(value, ast.Starred)
-            return (node.args, 0) if is_a_name else None
-        case ast.Call(ast.Attribute(ast.Constant(str(text)), "format"), [], [named]):
-            return (named, "value") if text == f"{{{named.arg}}}" else None
-        case ast.BinOp(ast.Constant(str(text)), ast.Mod(), right) if _BY_PERCENT.fullmatch(text):
-            items = getattr(right, "elts", None) if isinstance(right, ast.Tuple) else None
-            is_listed = items and not isinstance(items[0], ast.Starred)
-            return (items, 0) if is_listed else (node, "right")
         case ast.JoinedStr([ast.FormattedValue() as first, *_]):
             text = "".join(
                 str(each.value) if isinstance(each, ast.Constant) else "{}" for each in node.values
@@ -53,6 +45,24 @@ def named_value(node: ast.AST) -> tuple[Any, str | int] | None:
         ):
             return value, "value"
     return None
+
+
+def fills_a_naming_template(node: ast.AST) -> bool:
+    """Return True for a `"...".format(...)` or `"..." % x` that may give a device's name."""
+    match node:
+        case ast.Call(func=method):
+            return is_a_naming_method(method)
+        case ast.BinOp(ast.Constant(str(text)), ast.Mod()):
+            return bool(_BY_PERCENT.fullmatch(text))
+    return False
+
+
+def is_a_naming_method(node: ast.AST) -> bool:
+    """Return True for the `format` of a template that is a name alone, or reads a device's type."""
+    match node:
+        case ast.Attribute(ast.Constant(str(text)), "format" | "format_map"):
+            return bool(_BY_FORMAT.fullmatch(text) or _FIELD_BY_FORMAT.search(text))
+    return False
 
 
 def converters_in(call: ast.Call) -> list[ast.expr]:

@@ -110,6 +110,10 @@ def _transform_for(place: _Place, calls: marks.Calls, types: comparisons.DeviceT
         return _wrap_with_item if marks.may_be_a_device(node.context_expr) else None
     if place.field != "format_spec" and texts.named_value(node):
         return _wrap_named_value
+    if texts.fills_a_naming_template(node):
+        return _wrap_template_values
+    if place.field != "func" and texts.is_a_naming_method(node):
+        return _wrap_converter
     if isinstance(node, ast.Call):
         return _transform_for_a_call(node, calls)
     if place.field == "decorator_list":
@@ -228,7 +232,7 @@ def _wrap_device_field(node: ast.Attribute) -> list[ast.AST]:
 
 
 def _wrap_named_value(node: ast.AST) -> list[ast.AST]:
-    """Rewrite `str(d)` as `str(as_cuda_device(d))`, and likewise `f"{d}"`, `"%s" % d` and so on."""
+    """Rewrite `str(d)` as `str(as_cuda_device(d))`, and likewise `f"{d}"` and `repr(d)`."""
     if (slot := texts.named_value(node)) is not None:
         holder, key = slot
         slots: Any = holder if isinstance(holder, list) else vars(holder)
@@ -238,8 +242,24 @@ def _wrap_named_value(node: ast.AST) -> list[ast.AST]:
     return [node]
 
 
-def _wrap_converter(node: ast.Name) -> list[ast.AST]:
-    """Rewrite the `str` in `map(str, ...)` as `converter(str)`."""
+def _wrap_template_values(node: Any) -> list[ast.AST]:
+    """Rewrite `"%s" % d` as `"%s" % named(d)`, and likewise each argument of `"{}".format`."""
+
+    def wrap(value: ast.expr) -> Any:
+        return _copy_location(_hook_call("named", value), value)
+
+    if isinstance(node, ast.BinOp):
+        node.right = wrap(node.right)
+        return [node]
+    node.args = [each if isinstance(each, ast.Starred) else wrap(each) for each in node.args]
+    for each in (*node.args, *node.keywords):
+        if isinstance(each, (ast.Starred, ast.keyword)):
+            each.value = wrap(each.value)
+    return [node]
+
+
+def _wrap_converter(node: ast.expr) -> list[ast.AST]:
+    """Rewrite the `f` in `map(f, ...)` as `converter(f)`, where it is `str` or `"{}".format`."""
     return [_hook_call("converter", node)]
 
 

@@ -442,6 +442,26 @@ def test_the_fallback_from_numpy_may_be_in_another_function():
     assert array.sum() == 4
 
 
+def test_a_download_after_numpys_refusal_may_be_far_up():
+    def view(tensor, depth=3):
+        return view(tensor, depth - 1) if depth else numpy.ravel(tensor)
+
+    tensor = card()
+    try:
+        array = view(tensor)
+    except TypeError:
+        array = view(tensor.cpu())
+    tensor += 1
+    assert array.sum() == 4
+
+
+@pytest.mark.parametrize("name", ["cpu", "cpu:0", "cpu:1"])
+def test_a_move_to_the_host_by_an_index_copies_as_in_torch(name):
+    tensor = host()
+    moves = tensor.to(name), tensor.to(torch.device(name)), tensor.to(device=name, copy=False)
+    assert [(each is tensor, each.is_cuda) for each in moves] == [(name == "cpu", False)] * 3
+
+
 @pytest.mark.skipif(KIND != "cpu", reason="plain python has the tensor on the host")
 def test_numpy_gives_a_view_where_the_program_has_no_fallback():
     tensor = card()

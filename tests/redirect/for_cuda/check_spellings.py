@@ -131,6 +131,12 @@ def test_each_spelling_gives_a_tensor_on_the_card(make):
         lambda: torch._C._nn._parse_to("cuda")[0] == torch.device("cuda"),
         lambda: dataclasses.field(default=str).default is str,
         lambda: list(map(str, [X.cuda().device, 1])) == ["cuda:0", "1"],
+        lambda: list(map("{}".format, [X.cuda().device, 1])) == ["cuda:0", "1"],
+        lambda: "%(d)s:%(n)d" % {"d": torch.device("cuda"), "n": 1} == "cuda:1",  # noqa: UP031
+        lambda: "{d}".format_map({"d": X.cuda().device}) == "cuda:0",
+        lambda: "on {0.type}".format(X.cuda().device) == "on cuda",  # noqa: UP030, UP032
+        lambda: f"{X.cuda().device}" == "cuda:0",
+        lambda: operator.attrgetter("type")(X.cuda().device) == "cuda",
         lambda: json.dumps(X.cuda().device, default=str) == '"cuda:0"',
         lambda: torch.backends.cuda.is_built() and torch.backends.cudnn.is_available(),
         lambda: isinstance(torch.cuda.current_stream().cuda_stream, int),
@@ -150,6 +156,13 @@ def test_each_spelling_gives_a_tensor_on_the_card(make):
 )
 def test_each_question_has_cudas_answer(ask):
     assert ask() is True
+
+
+def test_compiled_code_fills_a_template_with_cudas_name():
+    def name(x):
+        return x + 1, "{}".format(x.device), "%s:%d" % (x.device.type, 1)  # noqa: UP031, UP032
+
+    assert torch.compile(name, backend="eager")(X.cuda())[1:] == ("cuda:0", "cuda:1")
 
 
 def test_a_star_import_is_redirected():
