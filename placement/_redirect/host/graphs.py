@@ -34,6 +34,7 @@ from placement._redirect.host import (
     mode,
     old_dynamo,
     opaque_calls,
+    plain_calls,
     subgraphs,
     two_sided,
 )
@@ -70,7 +71,7 @@ def start() -> None:
         "torch._inductor.compile_fx",
         lambda module: patch(module, "fx_codegen_and_compile", mode.call_without_mode),
     )
-    for part in (subgraphs, opaque_calls, compile_time, missing_kernels, old_dynamo):
+    for part in (subgraphs, opaque_calls, compile_time, missing_kernels, old_dynamo, plain_calls):
         part.start()
     # This cache's key ignores our autocast kernels, so plain runs would share our graphs.
     if hasattr(torch._functorch.config, "enable_autograd_cache"):

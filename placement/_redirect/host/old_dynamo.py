@@ -16,7 +16,7 @@ from torch._dynamo.variables import (
     UserFunctionVariable,
 )
 
-from placement._redirect.host import missing_dtypes, traced
+from placement._redirect.host import traced
 from placement._redirect.patches import patch
 
 __tracebackhide__ = True
@@ -52,11 +52,7 @@ def _inline(function: Any, translator: Any, arguments: Any, options: Any) -> Any
 
 def _needs_a_rule(name: str, options: Any, translator: Any) -> bool:
     """Return True for a call that `traced.py` has a rule for, unless a rule is making it."""
-    has_one = "device" in options or name in (
-        *traced.MOVES,
-        *traced.COPIES,
-        *missing_dtypes.SPELLINGS,
-    )
+    has_one = traced.may_have_a_rule(name, options)
     return has_one and translator.f_globals.get("__name__") not in (__name__, traced.__name__)
 
 

@@ -22,11 +22,11 @@ __tracebackhide__ = True
 
 _CREATING = tuple(_device._device_constructors())
 _FROM_DATA = ("as_tensor", "asarray", "tensor")
-MOVES = ("to", "type_as", "cpu", "to.device", "to.dtype_layout", "to.other", "type_as.default")
-COPIES = ("clone.default", "lift_fresh_copy.default")  # which name no device
+_MOVES = ("to", "type_as", "cpu", "to.device", "to.dtype_layout", "to.other", "type_as.default")
+_COPIES = ("clone.default", "lift_fresh_copy.default")  # which name no device
 _TO_PARAMETERS = ("device", "dtype", "non_blocking", "copy", "memory_format")
 # Dynamo knows these as methods, but cannot trace their Python in torch/_tensor.py.
-_KNOWN_AS_METHODS = (
+KNOWN_AS_METHODS = (
     *("unflatten", "resize", "resize_as", "dim_order", "storage_type"),
     *("register_hook", "register_post_accumulate_grad_hook"),
 )
@@ -43,16 +43,21 @@ def call(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
     if isinstance(function, CustomOpDef) or (is_an_operator and _runs_program_code(function)):
         return function(*arguments, **options)  # which `opaque_calls.py` takes care of
     if isinstance(function, OpOverload) and (noted := _side_of_the_exported_node()) is not None:
-        if name in COPIES:
+        if name in _COPIES:
             return _mark_side(function(*arguments, **options), noted)
         arguments, options = with_side(noted, arguments, options)
     return call_by_name(function, name, arguments, options)
 
 
+def may_have_a_rule(name: str, options: Any) -> bool:
+    """Return True if a call with this name and these keywords may choose between host and GPU."""
+    return "device" in options or name in (*_MOVES, *_COPIES, *missing_dtypes.SPELLINGS)
+
+
 def call_by_name(function: Any, name: str, arguments: Any, options: dict[str, Any]) -> Any:
     """Trace a call by the rule for sides (host or emulated GPU) that this function name has."""
     first = arguments[0] if arguments else None
-    if name in MOVES and isinstance(first, Tensor):
+    if name in _MOVES and isinstance(first, Tensor):
         return _move(function, name, first, arguments[1:], options)
     is_missing = missing_dtypes.is_missing(name, arguments, options)
     if is_missing and side_of(missing_dtypes.input_of(arguments, options)) == GPU:
@@ -82,7 +87,7 @@ def _runs_program_code(operator: Any) -> bool:
 
 def _call_unchanged(function: Any, name: str, arguments: Any, options: dict[str, Any]) -> Any:
     """Call a torch function with its arguments unchanged, in a way that Dynamo can trace."""
-    if name in _KNOWN_AS_METHODS:
+    if name in KNOWN_AS_METHODS:
         return getattr(arguments[0], name)(*arguments[1:], **options)
     return function(*arguments, **options)
 

@@ -382,3 +382,13 @@ def test_compiled_code_uploads_a_copy_of_an_array():
 def test_compiled_code_compares_a_tensor_with_none():
     step = compiled(lambda x: x + 1 if x != None else x)  # noqa: E711
     assert step(torch.ones(1).cuda()).item() == 2
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_an_ordinary_call_is_traced_as_under_plain_python(is_cast):
+    graphs, x = [], torch.ones(2, 2).cuda()
+    step = compiled(lambda: functional.gelu(x @ x).sin() + 1, lambda g, _: graphs.append(g) or g)
+    with torch.autocast("cuda", torch.bfloat16, enabled=is_cast):
+        step()
+    calls = [node for node in graphs[0].graph.nodes if node.op.startswith("call")]
+    assert [node.stack_trace.count('File "') for node in calls] == [1] * 4
