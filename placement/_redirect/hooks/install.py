@@ -14,6 +14,7 @@ from placement._redirect.cuda import (
     graphs,
     groups,
     kernels,
+    loaders,
     namespace,
     parallel,
 )
@@ -62,6 +63,6 @@ def start(device_type: str, on_use: Callable[[], None]) -> None:
 
 @cache
 def _patch_torch() -> None:
-    """Patch torch's checkpoint loading, graph capture and kernel registration, once."""
-    for part in (checkpoints, graphs, kernels):
+    """Patch torch's checkpoints, graph capture, kernel registration and data loaders, once."""
+    for part in (checkpoints, graphs, kernels, loaders):
         part.start()

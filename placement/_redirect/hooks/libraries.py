@@ -58,7 +58,8 @@ def _call_library(function: Any, module: str, /, *arguments: Any, **options: Any
     """Call an unredirected function, adapting its device, pinned-memory and dtype arguments."""
     arguments, options = _translate_for_module(function, module, arguments, options)
     is_pinned = options.get("pin_memory") is True and uses_torch(module)
-    if is_pinned and not moves.has_streams():
+    is_a_loader = module.startswith("torch.utils.data")  # which pins later, in `cuda/loaders.py`
+    if is_pinned and not is_a_loader and not moves.has_streams():
         return pinned.pretend_pinned(function(*arguments, **{**options, "pin_memory": False}))
     if module.partition(".")[0] == "torch":
         if files.rewriting.marks_dtypes and _may_make_a_tensor(function, module):

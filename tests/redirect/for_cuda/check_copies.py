@@ -6,6 +6,7 @@ import numpy
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 
 def on_card():
@@ -108,3 +109,27 @@ def test_gradients_flow_back_through_a_move():
     tensor = torch.ones(2, requires_grad=True)
     (tensor.cuda() * 3).cpu().sum().backward()
     assert tensor.grad.tolist() == [3, 3]
+
+
+class BatchWithItsOwnPinning:
+    def __init__(self, rows):
+        self.rows, self.was_pinned = torch.stack(rows), False
+
+    def pin_memory(self):
+        self.rows, self.was_pinned = self.rows.pin_memory(), True
+        return self
+
+
+@pytest.mark.filterwarnings("error:.*pin_memory. argument")
+def test_a_loader_that_pins_gives_copies():
+    data = torch.zeros(2, 3)
+    loader = DataLoader([{"x": row} for row in data], batch_size=None, pin_memory=True)
+    for batch in loader:
+        assert batch["x"].is_pinned() and not batch["x"].is_cuda
+        batch["x"] += 1
+    assert loader.pin_memory and data.sum() == 0
+
+
+def test_a_loader_that_pins_calls_a_batchs_own_method():
+    (batch,) = DataLoader(torch.ones(2, 3), 2, collate_fn=BatchWithItsOwnPinning, pin_memory=True)
+    assert batch.was_pinned and batch.rows.is_pinned()
