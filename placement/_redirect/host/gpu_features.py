@@ -6,6 +6,7 @@ gradients and log-sum-exp.
 
 from __future__ import annotations
 
+import inspect
 from functools import cache
 from typing import Any
 
@@ -15,15 +16,17 @@ from torch.fx import Node
 
 from placement._core import gpu_only
 from placement._core.imports import after_import
+from placement._redirect.host.sides import GPU
 from placement._redirect.patches import patch
 
 __tracebackhide__ = True
 
 
 def start() -> None:
-    """Register CPU kernels for the GPU's operators, and let FlexAttention have gradients."""
+    """Register CPU kernels for the GPU's operators, and let FlexAttention see a GPU."""
     _register_kernels()
     after_import("torch.nn.attention.flex_attention", _allow_gradients)
+    after_import("torch.nn.attention.flex_attention", _make_masks_on_the_gpu)
 
 
 @cache
@@ -41,6 +44,17 @@ def _allow_gradients(module: Any) -> None:
     """Patch FlexAttention's check of devices. Only its compiled kernel lacks a backward pass."""
     if hasattr(module, "_validate_device"):
         patch(module, "_validate_device", _check_without_gradients)
+
+
+def _make_masks_on_the_gpu(module: Any) -> None:
+    """Make the emulated GPU the default device of FlexAttention's masks, as a real one is.
+
+    The defaults change in place, since programs hand these functions to `compile` and `lru_cache`.
+    """
+    for function in (module.create_mask, module.create_block_mask):
+        parameters = inspect.signature(function).parameters.values()
+        optional = (each for each in parameters if each.default is not each.empty)
+        function.__defaults__ = tuple(GPU if x.name == "device" else x.default for x in optional)
 
 
 def _check_without_gradients(check: Any, query: Tensor, key: Tensor, value: Tensor) -> None:

@@ -55,8 +55,10 @@ _TRACERS = (
     *("torch._subclasses", "torch._export", "torch.export", "torch.fx", "torch._dynamo"),
     *("torch._inductor", "torch._functorch", "torch._prims", "torch._refs", "torch.onnx"),
 )
-# So are these, which compare with a device read while our mode was off, or with a gradient's.
+# So are these, which compare with a device read while our mode was off, or with a gradient's, or
+# with that of a mask that is on the GPU only by default.
 _CHECKS_OF_DEVICES = (
+    ("torch.nn.attention.flex_attention", "flex_attention"),
     ("torch.utils.checkpoint", "_default_meta_extractor"),
     ("torch.nested._internal.nested_tensor", "__new__"),
 )

@@ -104,8 +104,8 @@ def _is_a_type_field(node: ast.expr) -> bool:
 
 
 def _looks_like_a_device(node: ast.expr) -> bool:
-    """Return True if the expression may be a device, counting the names `d` and `dev`."""
-    return may_be_a_device(node) or last_name(node) in ("d", "dev")
+    """Return True if the expression may be a device, counting the name `d`."""
+    return may_be_a_device(node) or last_name(node) == "d"
 
 
 def may_compare_devices(node: ast.Compare) -> bool:

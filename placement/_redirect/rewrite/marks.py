@@ -56,7 +56,8 @@ def may_be_a_device(node: ast.AST) -> bool:
         return may_be_a_device(node.values[0])
     if isinstance(node, ast.Call) and last_name(node) == "str" and node.args:
         return may_be_a_device(node.args[0])
-    return _spells_cuda(node) or "device" in last_name(node).lower()
+    name = last_name(node).lower()
+    return _spells_cuda(node) or "device" in name or name == "dev"
 
 
 def _spells_cuda(node: ast.AST) -> bool:

@@ -165,6 +165,11 @@ def test_compiled_code_fills_a_template_with_cudas_name():
     assert torch.compile(name, backend="eager")(X.cuda())[1:] == ("cuda:0", "cuda:1")
 
 
+@pytest.mark.parametrize("dev", ["cuda", 0])
+def test_a_device_by_position_may_be_called_dev(dev):
+    assert nn.Transformer.generate_square_subsequent_mask(2, dev).is_cuda
+
+
 def test_a_star_import_is_redirected():
     variables = {}
     exec("from torch.cuda import *\nanswer = is_available()", variables)

@@ -1,3 +1,5 @@
+import functools
+
 import numpy
 import pytest
 import torch
@@ -349,6 +351,20 @@ def test_flex_attention_has_gradients_and_a_log_sum_exp(is_compiled):
     gradients = [torch.autograd.grad(each.square().sum(), x) for each in (found, expected)]
     torch.testing.assert_close((found, sums), (expected, scores.logsumexp(-1)))
     torch.testing.assert_close(*gradients)
+
+
+@on_cpu_or_cuda
+@needs_torch("2.6", "it has no FlexAttention on the CPU")
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [lambda f: f, functools.cache, compiled])
+def test_a_block_mask_is_on_the_card_by_default(wrap):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    x, first = torch.ones(1, 1, 8, 16).cuda(), torch.tensor(0).cuda()
+    mask = wrap(create_block_mask)(lambda b, h, q, k: q + first >= k, None, None, 8, 8)
+    assert sides([mask.kv_indices, flex_attention(x, x, x, block_mask=mask)]) == ["cuda"] * 2
+    if KIND == "cpu":  # as under plain python
+        assert flex_attention(*[x.cpu()] * 3, block_mask=mask).equal(x.cpu())
 
 
 @pytest.mark.parametrize(
