@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import threading
 from contextlib import suppress
+from functools import cache
 
 import torch
 from torch.utils import backend_registration
@@ -97,8 +98,21 @@ def _load(name: str) -> None:
     torch._register_device_module(name, device_module.make_device_module(name, _device_count))
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     operators.register("PrivateUse1")
+    _skip_autograd_by_default()
     if torch.distributed.is_available():
         from placement._simulator import collectives
 
         collectives.register("PrivateUse1", "CPU", collectives.Backend())
     state.name = name
+
+
+@cache
+def _skip_autograd_by_default() -> torch.library.Library:
+    """Let operators with no derivative, such as collectives, run on torch 2.9, as they do later.
+
+    That lasts as long as the result does.
+    """
+    library = torch.library.Library("_", "IMPL")
+    if not torch._C._dispatch_has_backend_fallback(torch._C.DispatchKey.AutogradPrivateUse1):
+        library.fallback(torch.library.fallthrough_kernel, "AutogradPrivateUse1")
+    return library
