@@ -98,6 +98,7 @@ test-simulator: $(VENV)/.has-tools $(ENVS)/cuda/.ready $(ENVS)/torch-2.9/.ready 
 	$(BIN)/python $(AS_CUDA) $(ARGS)
 	$(ENVS)/cuda/bin/python $(AS_CUDA) $(ARGS)
 	$(ENVS)/torch-2.9/bin/python $(AS_CUDA) $(ARGS)
+	$(ENVS)/torch-2.9/bin/python -m pytest -m slow -k sim tests/redirect/test_two_ranks.py
 
 # In two parts, since the first needs both cores and the second only one.
 test-cuda: test-cuda-build test-cuda-runtime ## test on torch's real CUDA build, over a fake driver
@@ -123,7 +124,7 @@ test-cuda-runtime: $(ENVS)/cuda/.ready $(ENVS)/hip/.ready
 test-oldest: $(ENVS)/oldest/.ready $(ENVS)/torch-2.6/.ready ## test on Python 3.10 and torch 2.4, and on torch 2.6
 	OMP_NUM_THREADS=1 $(ENVS)/oldest/bin/python -m pytest -n 2 $(ARGS)
 	OMP_NUM_THREADS=1 $(ENVS)/torch-2.6/bin/python $(SUITE) $(ARGS) tests/kernels/test_programs.py \
-		$(addprefix tests/redirect/,test_code_for_cuda.py test_shard_draws.py)
+		$(addprefix tests/redirect/,test_code_for_cuda.py test_two_ranks.py)
 
 test-newest: $(ENVS)/newest/.ready ## test on Python 3.14
 	OMP_NUM_THREADS=1 $(ENVS)/newest/bin/python $(SUITE) $(ON_NEWEST) $(ARGS)

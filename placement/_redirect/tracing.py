@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import cache
+from importlib import import_module
 from types import CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
@@ -16,6 +18,8 @@ from placement._redirect.patches import patch
 
 __tracebackhide__ = True
 
+_CACHED = type(cache(abs))
+_NEVER_COMPILED = ("placement._redirect", "placement._core.mode_calls", "placement._core.like_nccl")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -72,8 +76,10 @@ def _skip_our_frames(eval_frame: Any) -> None:
 
     Between two graphs, it would otherwise take each of our calls for a new program.
     """
+    if torch.distributed.is_available():
+        import_module("placement._redirect.cuda.collectives")  # which may first be needed there
     for name, module in list(sys.modules.items()):
-        if name.startswith(("placement._redirect", "placement._core.mode_calls")):
+        if name.startswith(_NEVER_COMPILED):
             for code in _code_in(vars(module), module.__file__):
                 eval_frame.skip_code(code)
 
@@ -81,6 +87,8 @@ def _skip_our_frames(eval_frame: Any) -> None:
 def _code_in(variables: Any, file: str | None) -> Iterator[CodeType]:
     """Yield the code objects from `file` among a namespace's functions and classes."""
     for value in list(variables.values()):
+        if isinstance(value, _CACHED):
+            value = value.__wrapped__
         if isinstance(value, FunctionType):
             yield from _nested_code(value.__code__, file)
         elif isinstance(value, type) and value.__module__.startswith("placement._redirect"):

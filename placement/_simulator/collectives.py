@@ -18,6 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from placement._core import like_nccl
+from placement._core.like_nccl import tensors_in
 from placement._simulator import agreement, deadlocks, native
 from placement._simulator.operators import borrow, with_kernel_for
 
@@ -26,11 +28,6 @@ Check = Callable[[str, dist.ProcessGroup, Any, list[Any]], None]
 
 _SPARE_KEY = torch._C.DispatchKey.PrivateUse3
 _POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
-# For these NCCL compares only element counts, where gloo would compare shapes.
-_OF_FLAT_BUFFERS = (
-    *("_allgather_base_", "allgather_into_tensor_coalesced_"),
-    *("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"),
-)
 
 # Held so that gloo's threads never free a Work's tensors. They would make a Python thread state for
 # that, and on Python 3.11 a loader's worker that is forked meanwhile hangs on that lock for ever.
@@ -70,7 +67,7 @@ def _run_collective(name: str, backend: Backend, keys: object, *arguments: Any) 
     place = next(n for n, each in enumerate(arguments) if isinstance(each, torch.ScriptObject))
     group, options = dist.ProcessGroup.unbox(arguments[place]), list(arguments[place + 1 :])
     names = (each.name for each in _c10d_operator(name)._schema.arguments)
-    given, tensors = dict(zip(names, arguments, strict=False)), _tensors_in(arguments[:place])
+    given, tensors = dict(zip(names, arguments, strict=False)), tensors_in(arguments[:place])
     if is_the_backends := backend.is_its_group(group):
         backend.check(name, group, arguments[:place], options)
         if name not in _POINT_TO_POINT and group.size() > 1:
@@ -80,10 +77,7 @@ def _run_collective(name: str, backend: Backend, keys: object, *arguments: Any) 
     buffers = _map_tensors(partial(native.call, "on_host"), arguments[:place])
     if is_the_backends:
         buffers = backend.view_buffers(name, group, buffers, given.get("root_rank"))
-    if "reduce" not in name:  # gloo knows no float8
-        buffers = _map_tensors(
-            lambda each: each.view(torch.uint8) if each.itemsize == 1 else each, buffers
-        )
+    buffers = like_nccl.as_gloo_takes(name, buffers)
     try:
         # In a real gloo group `wait` blocks the host, and not just the current stream.
         stream = *_record_on_stream(name, group, given, arguments[:place]), not is_the_backends
@@ -101,7 +95,7 @@ def _run_collective(name: str, backend: Backend, keys: object, *arguments: Any) 
         start = partial(_start_on_gloo, name, buffers, group, *options)
         started = deadlocks.connect(group, options[0], start, wait)
         return native.call("background_work", started, wait, *stream)
-    work = native.call("finished_work", _tensors_in(arguments[0]), *stream)
+    work = native.call("finished_work", tensors_in(arguments[0]), *stream)
     if not is_the_backends and not given.get("async_op", True):
         dist.Work.unbox(work).wait()
     returns_outputs = len(_c10d_operator(name)._schema.returns) > 1
@@ -110,14 +104,10 @@ def _run_collective(name: str, backend: Backend, keys: object, *arguments: Any) 
 
 def _exchange(name: str, buffers: Any, group: dist.ProcessGroup, *options: Any) -> None:
     """Run the collective `name` through gloo on CPU buffers, and wait until it has finished."""
-    if name in _OF_FLAT_BUFFERS:
-        buffers = _map_tensors(
-            lambda each: each.view(-1) if each.is_contiguous() else each, buffers
-        )
     if name == "allgather_":
         all_gather(group, buffers[0][0], buffers[1][0])
     elif name == "alltoall_":
-        _all_to_all(group, *buffers)
+        like_nccl.all_to_all(_run_on_gloo, group, *buffers)
     elif "reduce" in name:
         _reduce(name, buffers, group, *options)
     else:
@@ -129,7 +119,7 @@ def _record_on_stream(name: str, group: Any, given: Any, buffers: Any) -> tuple[
 
     Raise if they race with other work.
     """
-    read = _tensors_in(buffers)
+    read = tensors_in(buffers)
     device = next(each.device for each in read if not each.is_cpu)
     # Each pair of ranks has a stream for each direction. A blocking call uses the current one.
     route = f"{name} {given.get('dst', given.get('src'))}" if name in _POINT_TO_POINT else ""
@@ -138,7 +128,7 @@ def _record_on_stream(name: str, group: Any, given: Any, buffers: Any) -> tuple[
         stream = torch.accelerator.current_stream(device.index).stream_id
     is_the_root = given.get("root_rank") == group.rank()
     only_reads = {"send": True, "broadcast_": is_the_root, "reduce_": not is_the_root}.get(name)
-    written = [] if only_reads else _tensors_in(buffers[0])
+    written = [] if only_reads else tensors_in(buffers[0])
     if name in ("barrier", "recv_any_source_"):  # the latter returns gloo's Work, with no stream
         read = written = []
     native.call("start_collective", agreement.public_name(name), device, stream, read, written)
@@ -171,58 +161,20 @@ def _run_on_gloo(name: str, buffers: Any, group: dist.ProcessGroup, *options: An
     dist.Work.unbox(_start_on_gloo(name, buffers, group, *options)).wait()
 
 
-def _tensors_in(thing: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(thing) if isinstance(leaf, Tensor)]
-
-
 def _map_tensors(change: Callable[[Tensor], Tensor], thing: Any) -> Any:
     """Apply `change` to each tensor in a nested structure."""
     return tree_map_only(Tensor, change, thing)
 
 
 def _reduce(name: str, buffers: Any, group: dist.ProcessGroup, how: Any, *options: Any) -> None:
-    """Run a reducing collective on gloo, adding NCCL's AVG, PREMUL_SUM and boolean sums.
-
-    `buffers` holds the outputs and the inputs, or only the tensors to reduce in place.
-    """
-    if name == "reduce_" and options[0] != group.rank():  # gloo overwrites non-root inputs
-        buffers = _map_tensors(Tensor.clone, buffers)
+    """Run a reducing collective on gloo, with NCCL's result for the reduction `how`."""
     how, factor, is_average = native.call("plain_reduction", how)
-    number = None
     if factor is not None:
-        number = (factor if factor.is_cpu else native.call("on_host", factor)).item()
-    elif is_average and _tensors_in(buffers)[0].is_floating_point():
-        number = 1 / group.size()  # scale before the sum, as NCCL does, or float16 could overflow
-    if number is not None:
-        scale = Tensor.mul if len(buffers) > 1 else Tensor.mul_
-        buffers = (*buffers[:-1], _map_tensors(lambda each: scale(each, number), buffers[-1]))
-    _run_on_gloo(name, buffers, group, how, *options)
-    for output in _tensors_in(buffers[0]):
-        if output.dtype is torch.bool:  # gloo adds them as bytes
-            output.view(torch.uint8).clamp_(max=1)
-        elif is_average and number is None:
-            output.div_(group.size(), rounding_mode="trunc")
-
-
-def _all_to_all(group: dist.ProcessGroup, outputs: list[Tensor], inputs: list[Tensor]) -> None:
-    """Run an all-to-all on raw bytes, since NCCL allows uneven sizes and gloo's lists do not.
-
-    Raise if the lists' lengths, dtypes or sizes do not fit.
-    """
-    if not len(outputs) == len(inputs) == group.size():
-        raise ValueError(f"A list of {len(outputs)} tensors cannot serve {group.size()} ranks.")
-    if len({tensor.dtype for tensor in (*outputs, *inputs)}) > 1:
-        raise TypeError("The tensors of a collective must have one dtype.")
-    sizes, sent_sizes = ([tensor.nbytes for tensor in each] for each in (outputs, inputs))
-    if sizes[group.rank()] != sent_sizes[group.rank()]:
-        raise ValueError("This rank's own place in the output list must have its input's size.")
-    sent = torch.cat([tensor.flatten() for tensor in inputs]).view(torch.uint8)
-    received = sent.new_empty(sum(sizes))
-    _run_on_gloo("alltoall_base_", (received, sent), group, sizes, sent_sizes)
-    for output, part in zip(outputs, received.split(sizes), strict=True):
-        output.copy_(part.view(output.dtype).view(output.shape))
+        factor = (factor if factor.is_cpu else native.call("on_host", factor)).item()
+    scaling = like_nccl.Scaling(factor, is_average)
+    like_nccl.reduce(_run_on_gloo, scaling, name, buffers, group, how, *options)
 
 
 def all_gather(group: dist.ProcessGroup, outputs: list[Tensor], mine: Tensor) -> None:
     """Gather every rank's CPU tensor `mine` into `outputs`. The sizes may differ between ranks."""
-    _all_to_all(group, outputs, [mine] * group.size())
+    like_nccl.all_gather(_run_on_gloo, group, outputs, mine)

@@ -1,4 +1,4 @@
-"""Gives gloo what NCCL has: support for device tensors, and a future for each collective.
+"""Gives gloo what NCCL has: support for device tensors, and all of its collectives and results.
 
 Our kernels run before torch's own, so they serve `DistributedDataParallel` too. They also keep
 these operators from a vendor's CPU fallback, which would lose their results, since the operators
@@ -7,7 +7,6 @@ declare no writes.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -18,19 +17,18 @@ from torch._C import DispatchKey
 from torch._C._distributed_c10d import _resolve_process_group
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from placement._core import like_nccl
+from placement._core.like_nccl import tensors_in
+from placement._redirect.cuda import scaled_sums, works
 from placement._redirect.report import notes
 from placement._redirect.target import target
 
 __tracebackhide__ = True
 
-_WITH_NO_FUTURE = "reduce_scatter"
-_WITH_FLAT_BUFFERS = (
-    "_allgather_base_",
-    "_reduce_scatter_base_",
-)  # NCCL only counts their elements
 _FUNCTIONAL = """all_reduce all_reduce_coalesced broadcast all_to_all_single all_gather_into_tensor
     all_gather_into_tensor_coalesced reduce_scatter_tensor reduce_scatter_tensor_coalesced"""
-_unfinished: set[Any] = set()  # C++ does not keep a work's Python half alive
+_POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
+_NO_TIMEOUT = -1
 
 
 @cache
@@ -41,18 +39,15 @@ def register_gloo_kernels() -> torch.library.Library:
     keys = ["Functionalize"] * target.backend.has_steps + ["BackendSelect"]
     if target.backend.has_steps:
         _guard_functional_collectives()
-    for name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
-        space, _, base = name.partition("::")
-        differs = _WITH_NO_FUTURE in base or base in _WITH_FLAT_BUFFERS
-        is_needed = differs or not target.backend.gloo_takes_its_tensors
-        if space == "c10d" and is_needed and base != "check_for_nan":
-            for key in keys:
-                kernel = partial(
-                    _run_collective,
-                    getattr(torch.ops.c10d, base).default,
-                    getattr(DispatchKey, key),
-                )
-                library.impl(base, kernel, key, with_keyset=True)
+    else:
+        scaled_sums.register_functional_kernels(_is_ours)
+    scaled_sums.patch_groups(_is_ours)
+    works.start()
+    for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
+        space, _, name = full_name.partition("::")
+        for key in keys if space == "c10d" and name != "check_for_nan" else ():
+            kernel = partial(_run_collective, name, getattr(DispatchKey, key))
+            library.impl(name, kernel, key, with_keyset=True)
     return library
 
 
@@ -74,32 +69,10 @@ def _run_unless_gloo(operator: Any, keys: Any, /, *arguments: Any) -> Any:
     return operator.redispatch(keys.remove(DispatchKey.BackendSelect), *arguments)
 
 
-def _run_collective(operator: Any, key: Any, keys: Any, /, *arguments: Any) -> Any:
-    """Run a c10d operator, giving gloo flat buffers, host copies or a future where it needs them.
-
-    The operator's arguments are tensors, then the group, then options.
-    """
-    place = next(n for n, each in enumerate(arguments) if isinstance(each, torch.ScriptObject))
-    buffers, rest = arguments[:place], arguments[place:]
-    tensors = [each for each in tree_leaves(buffers) if isinstance(each, Tensor)]
-    usual = partial(operator.redispatch, keys.remove(key))
-    with torch._C.DisableTorchFunction():
-        if not tensors or not _uses_gloo(dist.ProcessGroup.unbox(rest[0]), tensors[0].device):
-            return usual(*arguments)
-        if tensors[0].is_cpu or target.backend.gloo_takes_its_tensors:
-            result = usual(*_flatten_for_gloo(operator, buffers), *rest)
-            if _WITH_NO_FUTURE not in operator.name():
-                return _operator_result(operator, buffers[0], _work_in(result))
-            _work_in(result).wait()
-            return _operator_result(operator, buffers[0], _completed_work(buffers[0]))
-        return _run_through_the_host(operator, buffers, rest)
-
-
-def _flatten_for_gloo(operator: Any, buffers: Any) -> Any:
-    """Flatten the buffers of a collective for which gloo checks shapes, and NCCL only sizes."""
-    if not operator.name().endswith(_WITH_FLAT_BUFFERS):
-        return buffers
-    return [each.view(-1) if each.is_contiguous() else each for each in buffers]
+def _is_ours(group: Any, tensor: Tensor) -> bool:
+    """Return True if our kernels carry out a collective of this tensor, on the host and by gloo."""
+    has_its_own = not tensor.is_cpu and target.backend.gloo_takes_its_tensors
+    return not has_its_own and _uses_gloo(group, tensor.device)
 
 
 def _uses_gloo(group: Any, device: torch.device) -> bool:
@@ -111,11 +84,79 @@ def _uses_gloo(group: Any, device: torch.device) -> bool:
     return bool(group._get_backend(device).name() == "gloo")
 
 
-def _run_through_the_host(operator: Any, buffers: Any, rest: Any) -> Any:
+def _run_collective(name: str, key: Any, keys: Any, /, *arguments: Any) -> Any:
+    """Run a c10d operator, with NCCL's result if gloo is to serve it.
+
+    The operator's arguments are tensors, then the group, then options.
+    """
+    place = next(n for n, each in enumerate(arguments) if isinstance(each, torch.ScriptObject))
+    buffers, (boxed, *options) = arguments[:place], arguments[place:]
+    tensors, group = tensors_in(buffers), dist.ProcessGroup.unbox(boxed)
+    usual = partial(_operator(name).redispatch, keys.remove(key))
+    with torch._C.DisableTorchFunction():
+        if not tensors or tensors[0].is_sparse or not _is_ours(group, tensors[0]):
+            return usual(*arguments)
+        if not tensors[0].is_cpu:
+            return _run_through_the_host(name, buffers, arguments[place:])
+        if "barrier" in name:
+            return usual(*arguments)
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd sees no collective's writes
+            views = like_nccl.as_gloo_takes(name, buffers)
+            if _run_if_gloo_differs(name, views, group, options):
+                return _operator_result(name, buffers[0], works.completed(buffers[0]))
+        work = _work_in(usual(*views, boxed, *options))
+        return _operator_result(
+            name, buffers[0], works.note(work) if name in _POINT_TO_POINT else work
+        )
+
+
+def _run_if_gloo_differs(name: str, buffers: Any, group: Any, options: list[Any]) -> bool:
+    """Finish a collective and return True, if gloo alone would not give NCCL's result.
+
+    Any other is left to gloo, so that it can run in the background.
+    """
+    scaling, first = scaled_sums.current.get(), tensors_in(buffers)[0]
+    is_plain = scaling is scaled_sums.NO_SCALING and first.dtype is not torch.bool
+    if "reduce" in name and not (is_plain and name.startswith("allreduce")):
+        like_nccl.reduce(_run_on_gloo, scaling, name, buffers, group, *options)
+    elif name == "alltoall_":
+        like_nccl.all_to_all(_run_on_gloo, group, *buffers)
+    elif name == "allgather_" and len({each.shape for each in buffers[0][0]}) > 1:
+        like_nccl.all_gather(_run_on_gloo, group, buffers[0][0], buffers[1][0])
+    else:
+        return False
+    return True
+
+
+def _run_on_gloo(name: str, buffers: Any, group: Any, *options: Any) -> None:
+    """Run a collective on gloo, and wait until it has finished."""
+    if "reduce_scatter" in name:
+        _reduce_and_scatter(buffers[0], buffers[1], group, options[0])
+        return
+    operator, arguments = _operator(name), [*buffers, group.boxed(), *options]
+    required = sum(not each.has_default_value() for each in operator._schema.arguments)
+    timeout = [_NO_TIMEOUT] * (required - len(arguments))  # which an older torch requires
+    _work_in(operator._op_dk(DispatchKey.CPU, *arguments, *timeout)).wait()
+
+
+def _reduce_and_scatter(outputs: Any, inputs: Any, group: Any, how: Any) -> None:
+    """Reduce each whole input, and keep this rank's part. Before torch 2.9, gloo only sums."""
+    if isinstance(outputs, Tensor):
+        outputs, inputs = [outputs], [inputs]
+    for output, given in zip(outputs, inputs, strict=True):
+        is_a_list = isinstance(given, list)
+        sizes = [each.numel() for each in given] if is_a_list else [output.numel()] * group.size()
+        whole = torch.cat([each.flatten() for each in tensors_in(given)])
+        mine = whole.split(sizes)[group.rank()].view_as(output)
+        _run_on_gloo("allreduce_", ([whole],), group, how, None)
+        output.copy_(mine)
+
+
+def _run_through_the_host(name: str, buffers: Any, rest: Any) -> Any:
     """Run a collective on host copies of the tensors, and copy the results back to the device."""
     notes.change("collectives go through the host")
     copies = tree_map_only(Tensor, lambda each: each.detach().cpu().contiguous(), buffers)
-    work = _work_in(operator(*_flatten_for_gloo(operator, copies), *rest))
+    work = _work_in(_operator(name)(*copies, *rest))
 
     def copy_back() -> None:
         """Copy the collective's outputs from the host to the device tensors."""
@@ -123,13 +164,17 @@ def _run_through_the_host(operator: Any, buffers: Any, rest: Any) -> Any:
             for tensor, copy in zip(tree_leaves(buffers[0]), tree_leaves(copies[0]), strict=True):
                 tensor.copy_(copy)
 
-    if operator.name() == "c10d::send":
+    if name == "send":
         return work.boxed()
-    if operator.name().startswith("c10d::recv"):  # to wait now could be a deadlock
-        return _Receiving(work, copy_back).boxed()
+    if name in _POINT_TO_POINT:  # to wait now could be a deadlock
+        return works.Receiving(work, copy_back).boxed()
     work.wait()
     copy_back()
-    return _operator_result(operator, buffers[0], _completed_work(buffers[0]))
+    return _operator_result(name, buffers[0], works.completed(buffers[0]))
+
+
+def _operator(name: str) -> Any:
+    return getattr(torch.ops.c10d, name).default
 
 
 def _work_in(result: Any) -> Any:
@@ -137,34 +182,6 @@ def _work_in(result: Any) -> Any:
     return dist.Work.unbox(tree_leaves(result)[-1])
 
 
-def _completed_work(outputs: Any) -> Any:
-    """Return a `Work` handle that is already complete, and whose future holds these outputs."""
-    future = torch.futures.Future[Any]()
-    future.set_result(tree_leaves(outputs))
-    return vars(torch._C._distributed_c10d)["_create_work_from_future"](future)
-
-
-def _operator_result(operator: Any, outputs: Any, work: Any) -> Any:
+def _operator_result(name: str, outputs: Any, work: Any) -> Any:
     """Return `(outputs, work)` if the operator's schema returns both, or else `work`."""
-    return (outputs, work.boxed()) if len(operator._schema.returns) > 1 else work.boxed()
-
-
-class _Receiving(dist.Work):
-    """A receive on the host, whose `wait` copies the data to the device."""
-
-    def __init__(self, work: Any, copy_back: Callable[[], None]) -> None:
-        """Wrap a receive that is pending on the host, and keep this object alive until `wait`."""
-        super().__init__()
-        self._work, self._copy_back = work, copy_back
-        _unfinished.add(self)
-
-    def wait(self, timeout: Any = None) -> bool:
-        """Wait for the data to arrive on the host, and copy it to the device."""
-        if self in _unfinished:
-            self._work.wait()
-            self._copy_back()
-            _unfinished.remove(self)
-        return True
-
-    def _source_rank(self) -> int:
-        return int(self._work._source_rank())
+    return (outputs, work.boxed()) if len(_operator(name)._schema.returns) > 1 else work.boxed()

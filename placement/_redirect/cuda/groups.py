@@ -66,7 +66,7 @@ def _real_backend(asked: Any, vendors: str) -> Any:
         return vendors
     if vendors == "gloo":
         _extend_gloo()
-        if target.backend.gloo_takes_its_tensors:
+        if target.hardware.is_emulated:
             return "gloo"
     return f"cpu:gloo,{kind}:{vendors}"
 

@@ -1,7 +1,7 @@
 """Gives the emulated GPU the operators that torch has only for accelerators.
 
-Libraries reach for these once they see CUDA: products with `out_dtype`, and FlexAttention's
-gradients and log-sum-exp.
+Libraries reach for these once they see CUDA: products with `out_dtype`, `SyncBatchNorm`, and
+FlexAttention's gradients and log-sum-exp.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.nn.parallel import DistributedDataParallel
 
 from placement._core import gpu_only
 from placement._core.imports import after_import
@@ -25,6 +26,7 @@ __tracebackhide__ = True
 def start() -> None:
     """Register CPU kernels for the GPU's operators, and let FlexAttention see a GPU."""
     _register_kernels()
+    patch(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)  # a refusal
     after_import("torch.nn.attention.flex_attention", _allow_gradients)
     after_import("torch.nn.attention.flex_attention", _make_masks_on_the_gpu)
 
@@ -70,4 +72,7 @@ def needs_a_gpus_compiler(node: Node) -> bool:
         return False
     options = [each for each in node.args if isinstance(each, dict)]
     wants_more = any(each.get("OUTPUT_LOGSUMEXP") for each in options)
-    return wants_more or bool(node.meta["example_value"][0].requires_grad)
+    values = [each.meta.get("example_value") for each in node.all_input_nodes]
+    has_a_gradient = any(isinstance(each, Tensor) and each.requires_grad for each in values)
+    is_recorded = node.meta["example_value"][0].requires_grad  # which an older Dynamo loses
+    return wants_more or is_recorded or (has_a_gradient and torch.is_grad_enabled())

@@ -33,6 +33,9 @@ def start() -> None:
             f"torch.distributed.{name}._fsdp_init",
             lambda module: patch(module, "_get_device_from_mesh", _device_of_a_mesh),
         )
+    for name in ("record_event", "wait_event"):  # `fully_shard` needs them, and torch 2.6 has none
+        if not hasattr(torch.cpu.Stream, name):
+            setattr(torch.cpu.Stream, name, lambda *_: None)
 
 
 def _side_of(mesh: Any) -> torch.device:

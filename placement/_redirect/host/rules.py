@@ -62,6 +62,7 @@ _CHECKS_OF_DEVICES = (
     ("torch.utils.checkpoint", "_default_meta_extractor"),
     ("torch.nested._internal.nested_tensor", "__new__"),
 )
+_WANTS_AN_ACCELERATOR = ("torch.nn.modules.batchnorm", "forward")  # and only tests the type
 _RUNS_COMPILED_CODE = "torch._functorch._aot_autograd.runtime_wrappers"  # and copies gradients
 _FACTS = "shape dtype ndim requires_grad layout is_sparse is_leaf is_meta is_nested is_cuda"
 _QUESTIONS = """size dim numel stride is_contiguous is_floating_point is_complex item tolist __len__
@@ -215,6 +216,8 @@ def _device_rule(function: Any, arguments: Any, options: Any) -> Any:
         asker = asker.f_back
     is_traced = isinstance(arguments[0], FakeTensor)
     module = asker.f_globals.get("__name__", "")
+    if (module, asker.f_code.co_name) == _WANTS_AN_ACCELERATOR:
+        return torch.device("cuda")
     is_a_tracer = module.startswith(_TRACERS) and module != _RUNS_COMPILED_CODE
     is_a_tracer &= asker.f_code.co_name != "clone_input"  # Dynamo's, which `opcheck` uses
     is_a_check = (module, asker.f_code.co_name) in _CHECKS_OF_DEVICES
