@@ -27,7 +27,6 @@ __tracebackhide__ = True
 
 _NAMESPACES = {name: namespace(f"torch.{name}") for name in ("cuda", "accelerator")}
 _WITH_A_DEVICE = (Tensor, torch.UntypedStorage, torch.TypedStorage)
-_ASKED_BY_PATH = ("is_cuda", "is_cpu", "type")
 _CONCERNED = (*_WITH_A_DEVICE, Module, PackedSequence, type)
 
 
@@ -104,7 +103,7 @@ def read_device_field(owner: Any) -> Any:
 
 def attribute_getter(*paths: str) -> Any:
     """Replace `operator.attrgetter`, so that `is_cuda` and `device.type` give CUDA's answer."""
-    asks = [path for path in paths if str(path).rpartition(".")[2] in _ASKED_BY_PATH]
+    asks = [path for path in paths if str(path).endswith(("is_cuda", "is_cpu", "device.type"))]
     return partial(_read_paths, paths) if asks else operator.attrgetter(*paths)
 
 

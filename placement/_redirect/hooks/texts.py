@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from placement._redirect.devices import DeviceClass, as_cuda_device
@@ -11,8 +12,9 @@ __tracebackhide__ = True
 
 
 def converter(function: Any) -> Any:
-    """Wrap `str` or a template's `format`, so that it gives the redirected device its CUDA name."""
-    is_pythons = function is str or type(getattr(function, "__self__", None)) is str
+    """Wrap `str`, `"{}".format` or an `attrgetter`, to give it the redirected device as CUDA's."""
+    is_a_template = type(getattr(function, "__self__", None)) is str
+    is_pythons = function is str or is_a_template or type(function) is attrgetter
     return partial(_convert, function) if is_pythons else function
 
 
@@ -21,10 +23,10 @@ def _convert(function: Any, /, *values: Any, **fields: Any) -> Any:
 
 
 def named(values: Any) -> Any:
-    """Return a value, or a tuple or dict of them, with the redirected device as CUDA's."""
+    """Return a value, or a tuple, list or dict of them, with the redirected device as CUDA's."""
     kind = type(values)
-    if kind is tuple and any(type(each) is DeviceClass for each in values):
-        return tuple([as_cuda_device(each) for each in values])
+    if (kind is tuple or kind is list) and any(type(each) is DeviceClass for each in values):
+        return kind([as_cuda_device(each) for each in values])
     if kind is dict and any(type(each) is DeviceClass for each in values.values()):
         return {key: as_cuda_device(each) for key, each in values.items()}
     return as_cuda_device(values) if kind is DeviceClass else values

@@ -36,6 +36,7 @@ from placement._redirect.host import (
     opaque_calls,
     plain_calls,
     subgraphs,
+    traced,
     two_sided,
 )
 from placement._redirect.host.exported_calls import note_side, noted_side
@@ -112,8 +113,13 @@ def _is_overridden(check: Any, function: Any, translator: Any, *arguments: Any) 
     """Return True if Dynamo should offer a torch function to a mode, as it may until tracing ends.
 
     After that it still wraps a float result in a tensor, for which a traced mode would give None.
+    An older Dynamo offers only some of the factories.
     """
-    return not translator.output.should_exit and bool(check(function, translator, *arguments))
+    if translator.output.should_exit:
+        return False
+    if any(function.value is each for each in traced.CREATING):
+        return bool(torch_function.can_dispatch_torch_function(translator, *arguments))
+    return bool(check(function, translator, *arguments))
 
 
 def _run_compiled_pass(run: Any, /, *arguments: Any, **options: Any) -> Any:

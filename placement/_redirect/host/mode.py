@@ -189,15 +189,16 @@ class _OurModeAlone(ExitStack):
 
 
 def call_without_mode(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """Call a function with our function mode off, unless the program's own mode lies above it."""
-    count = _len_torch_function_stack()
-    if not count or _get_function_stack_at(count - 1) is not _MODE:
+    """Call a function with our function mode off, and any others as they are."""
+    modes = _mode_stack()
+    if _MODE not in modes:
         return function(*arguments, **options)
-    _pop_torch_function_stack()
+    _replace_mode_stack([mode for mode in modes if mode is not _MODE])
     try:
         return function(*arguments, **options)
     finally:
-        _push_on_torch_function_stack(_MODE)
+        now, place = _mode_stack(), modes.index(_MODE)
+        _replace_mode_stack([*now[:place], _MODE, *now[place:]])
 
 
 def start() -> None:

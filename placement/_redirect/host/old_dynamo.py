@@ -15,6 +15,8 @@ from torch._dynamo.variables import (
     TorchInGraphFunctionVariable,
     UserFunctionVariable,
 )
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from placement._redirect.host import traced
 from placement._redirect.patches import patch
@@ -33,14 +35,18 @@ def start() -> None:
 
 def _trace_function(trace: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Trace a torch function, by the rules for sides if it may choose the host or the GPU."""
-    if not _needs_a_rule(getattr(function.value, "__name__", ""), kwargs, tx):
+    defaults = [x.device for x in _get_current_function_mode_stack() if type(x) is DeviceContext]
+    if defaults and any(function.value is each for each in traced.CREATING):
+        kwargs = {"device": ConstantVariable.create(defaults[-1]), **kwargs}
+    name = getattr(function.value, "__name__", "")
+    if not traced.may_have_a_rule(name, kwargs) or _is_in_a_rule(tx):
         return trace(function, tx, args, kwargs)
     return _inline(_call_function, tx, [function, *args], kwargs)
 
 
 def _trace_method(trace: Any, tensor: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
     """Trace a tensor's method, by the rules for sides if it may choose the host or the GPU."""
-    if not _needs_a_rule(name, kwargs, tx):
+    if not traced.may_have_a_rule(name, kwargs) or _is_in_a_rule(tx):
         return trace(tensor, tx, name, args, kwargs)
     return _inline(_call_method, tx, [ConstantVariable.create(name), tensor, *args], kwargs)
 
@@ -50,10 +56,9 @@ def _inline(function: Any, translator: Any, arguments: Any, options: Any) -> Any
     return UserFunctionVariable(function).call_function(translator, arguments, options)
 
 
-def _needs_a_rule(name: str, options: Any, translator: Any) -> bool:
-    """Return True for a call that `traced.py` has a rule for, unless a rule is making it."""
-    has_one = traced.may_have_a_rule(name, options)
-    return has_one and translator.f_globals.get("__name__") not in (__name__, traced.__name__)
+def _is_in_a_rule(translator: Any) -> bool:
+    """Return True if Dynamo is tracing one of the rules for sides, whose own calls need none."""
+    return translator.f_globals.get("__name__") in (__name__, traced.__name__)
 
 
 def _call_function(function: Any, /, *arguments: Any, **options: Any) -> Any:

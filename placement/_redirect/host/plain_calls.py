@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.variables import TensorVariable, TorchInGraphFunctionVariable, torch_function
-from torch.utils import _device
 
 from placement._redirect.host import traced
 from placement._redirect.host.autocast import SPARE
@@ -49,7 +48,7 @@ def _is_plain(function: Any, arguments: Any, options: Any, translator: Any) -> b
         return False
     if traced.may_have_a_rule(value.__name__, options) or value.__name__ in traced.KNOWN_AS_METHODS:
         return False
-    if _device.CURRENT_DEVICE is not None:
+    if traced.follows_a_default_device(value):
         return False
     if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(SPARE)):
         return True

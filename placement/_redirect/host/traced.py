@@ -20,10 +20,11 @@ from placement._redirect.operators import runs_program_code
 
 __tracebackhide__ = True
 
-_CREATING = tuple(_device._device_constructors())
+CREATING = tuple(_device._device_constructors())
 _FROM_DATA = ("as_tensor", "asarray", "tensor")
 _MOVES = ("to", "type_as", "cpu", "to.device", "to.dtype_layout", "to.other", "type_as.default")
 _COPIES = ("clone.default", "lift_fresh_copy.default")  # which name no device
+_WITH_A_RULE = (*_MOVES, *_COPIES, *missing_dtypes.SPELLINGS, "new_tensor")
 _TO_PARAMETERS = ("device", "dtype", "non_blocking", "copy", "memory_format")
 # Dynamo knows these as methods, but cannot trace their Python in torch/_tensor.py.
 KNOWN_AS_METHODS = (
@@ -51,7 +52,12 @@ def call(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
 
 def may_have_a_rule(name: str, options: Any) -> bool:
     """Return True if a call with this name and these keywords may choose between host and GPU."""
-    return "device" in options or name in (*_MOVES, *_COPIES, *missing_dtypes.SPELLINGS)
+    return "device" in options or name in _WITH_A_RULE
+
+
+def follows_a_default_device(function: Any) -> bool:
+    """Return True for a factory such as `torch.ones`, while a default device is set."""
+    return _device.CURRENT_DEVICE is not None and function in CREATING
 
 
 def call_by_name(function: Any, name: str, arguments: Any, options: dict[str, Any]) -> Any:
@@ -63,8 +69,10 @@ def call_by_name(function: Any, name: str, arguments: Any, options: dict[str, An
     if is_missing and side_of(missing_dtypes.input_of(arguments, options)) == GPU:
         return missing_dtypes.compute(name, arguments, options)
     device = options.get("device")
-    if device is None and _device.CURRENT_DEVICE is not None and function in _CREATING:
+    if device is None and follows_a_default_device(function):
         device = _device.CURRENT_DEVICE
+    if device is None and name == "new_tensor":  # whose node may not read the tensor
+        return _mark_side(function(*arguments, **options), side_of(arguments[0]))
     if (side := _side_of_a_device(device)) is not None:
         if name in _FROM_DATA and isinstance(first, Tensor):
             return _finish_move(first, function(*arguments, **_without_the_device(options)), side)
@@ -72,7 +80,7 @@ def call_by_name(function: Any, name: str, arguments: Any, options: dict[str, An
         may_borrow = name in ("as_tensor", "asarray") and side == GPU  # from a NumPy array
         return _mark_side(made.clone() if may_borrow else made, side)
     is_cast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(SPARE)
-    if is_cast and _are_all_on_the_host(arguments):
+    if is_cast and _are_all_on_the_host([*arguments, *options.values()]):
         dtype, is_enabled = torch.get_autocast_dtype(SPARE), torch.is_autocast_enabled(SPARE)
         with torch.autocast("cpu", dtype, is_enabled):
             return _call_unchanged(function, name, arguments, options)
@@ -94,7 +102,8 @@ def _call_unchanged(function: Any, name: str, arguments: Any, options: dict[str,
 
 def _are_all_on_the_host(arguments: Any) -> bool:
     """Return True if there are tensors among the arguments, and all of them are on the host."""
-    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    lists = [each if isinstance(each, (list, tuple)) else [each] for each in arguments]
+    tensors = [each for items in lists for each in items if isinstance(each, Tensor)]
     for tensor in tensors:
         if side_of(tensor).index is not None:
             return False

@@ -51,13 +51,13 @@ def fills_a_naming_template(node: ast.AST) -> bool:
     """Return True for a `"...".format(...)` or `"..." % x` that may give a device's name."""
     match node:
         case ast.Call(func=method):
-            return is_a_naming_method(method)
+            return _is_a_naming_method(method)
         case ast.BinOp(ast.Constant(str(text)), ast.Mod()):
             return bool(_BY_PERCENT.fullmatch(text))
     return False
 
 
-def is_a_naming_method(node: ast.AST) -> bool:
+def _is_a_naming_method(node: ast.AST) -> bool:
     """Return True for the `format` of a template that is a name alone, or reads a device's type."""
     match node:
         case ast.Attribute(ast.Constant(str(text)), "format" | "format_map"):
@@ -66,13 +66,23 @@ def is_a_naming_method(node: ast.AST) -> bool:
 
 
 def converters_in(call: ast.Call) -> list[ast.expr]:
-    """Return the `str` in `map(str, ...)` or `dumps(..., default=str)`, which may get a device.
+    """Return the `f` in `map(f, ...)` or `dumps(..., default=f)`, if it may name a device.
 
-    Anywhere else, as in `field(default=str)`, the class itself may be meant.
+    Anywhere else, as in `field(default=str)`, the object itself may be meant.
     """
     name = last_name(call)
     if name in ("dump", "dumps"):
         given = [each.value for each in call.keywords if each.arg == "default"]
     else:
         given = call.args[:1] if name == "map" and isinstance(call.func, ast.Name) else []
-    return [each for each in given if isinstance(each, ast.Name) and each.id == "str"]
+    return [each for each in given if _may_name_a_device(each)]
+
+
+def _may_name_a_device(function: ast.expr) -> bool:
+    """Return True for `str`, a naming template's `format`, and `attrgetter("type")`."""
+    match function:
+        case ast.Name("str"):
+            return True
+        case ast.Call(args=[ast.Constant("type" | "index")]):
+            return last_name(function) == "attrgetter"
+    return _is_a_naming_method(function)

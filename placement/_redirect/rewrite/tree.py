@@ -112,8 +112,6 @@ def _transform_for(place: _Place, calls: marks.Calls, types: comparisons.DeviceT
         return _wrap_named_value
     if texts.fills_a_naming_template(node):
         return _wrap_template_values
-    if place.field != "func" and texts.is_a_naming_method(node):
-        return _wrap_converter
     if isinstance(node, ast.Call):
         return _transform_for_a_call(node, calls)
     if place.field == "decorator_list":
@@ -259,7 +257,7 @@ def _wrap_template_values(node: Any) -> list[ast.AST]:
 
 
 def _wrap_converter(node: ast.expr) -> list[ast.AST]:
-    """Rewrite the `f` in `map(f, ...)` as `converter(f)`, where it is `str` or `"{}".format`."""
+    """Rewrite the `f` in `map(f, ...)` as `converter(f)`, where it may name a device."""
     return [_hook_call("converter", node)]
 
 

@@ -136,7 +136,10 @@ def test_each_spelling_gives_a_tensor_on_the_card(make):
         lambda: "{d}".format_map({"d": X.cuda().device}) == "cuda:0",
         lambda: "on {0.type}".format(X.cuda().device) == "on cuda",  # noqa: UP030, UP032
         lambda: f"{X.cuda().device}" == "cuda:0",
-        lambda: operator.attrgetter("type")(X.cuda().device) == "cuda",
+        lambda: list(map(operator.attrgetter("type"), [X.cuda().device])) == ["cuda"],
+        lambda: isinstance(operator.attrgetter("type"), operator.attrgetter),
+        lambda: "{}".format.__name__ == "format",
+        lambda: "{}".format(*[X.cuda().device]) == "cuda:0",
         lambda: json.dumps(X.cuda().device, default=str) == '"cuda:0"',
         lambda: torch.backends.cuda.is_built() and torch.backends.cudnn.is_available(),
         lambda: isinstance(torch.cuda.current_stream().cuda_stream, int),

@@ -335,7 +335,7 @@ def test_a_product_has_an_out_dtype(is_compiled):
 
 
 @on_cpu_or_cuda
-@needs_torch("2.9", "it has no FlexAttention")
+@needs_torch("2.6", "it has no FlexAttention on the CPU")
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_flex_attention_has_gradients_and_a_log_sum_exp(is_compiled):
@@ -408,3 +408,39 @@ def test_an_ordinary_call_is_traced_as_under_plain_python(is_cast):
         step()
     calls = [node for node in graphs[0].graph.nodes if node.op.startswith("call")]
     assert [node.stack_trace.count('File "') for node in calls] == [1] * 4
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_compiled_new_tensor_is_beside_its_source(device):
+    step = compiled(lambda x: x.new_tensor([1.0, 2.0]) * 2, "aot_eager")
+    assert sides([step(torch.ones(1, device=device))]) == [device]
+
+
+def test_compiled_autocast_leaves_host_tensors_alone_in_a_list_or_by_keyword():
+    def step(x, y):
+        with torch.autocast("cuda", torch.float16):
+            return x @ x, torch.linalg.multi_dot([y, y, y]), functional.linear(input=y, weight=y)
+
+    results = compiled(step, "aot_eager")(torch.ones(2, 2).cuda(), torch.ones(2, 2))
+    assert [each.dtype for each in results] == [torch.float16, torch.float32, torch.float32]
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("is_a_block", [False, True])
+def test_compiled_factories_follow_the_default_device(backend, is_a_block):
+    if KIND != "cpu" and torch.__version__ < "2.13":
+        pytest.skip("its compiler misses some")
+
+    def step():
+        return torch.eye(2) * 2, torch.randn(2), torch.tensor([1.0]), torch.rand(2, device="cpu")
+
+    if is_a_block:
+        with torch.device("cuda"):
+            results = compiled(step, backend)()
+    else:
+        torch.set_default_device("cuda")
+        try:
+            results = compiled(step, backend)()
+        finally:
+            torch.set_default_device(None)
+    assert sides(results) == ["cuda", "cuda", "cuda", "cpu"]
