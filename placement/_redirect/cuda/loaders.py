@@ -6,10 +6,12 @@ Pinning copies each batch, so a write to it leaves the data set alone. It also c
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import default_collate
 from torch.utils.data._utils.pin_memory import pin_memory as pin_batch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -53,15 +55,20 @@ def _next_batch(fetch: Any, iterator: Any) -> Any:
     batch = fetch(iterator)
     if not getattr(iterator, _PRETENDS, False):
         return batch
-    with _PinThroughOurStandIn():
+    is_a_copy_already = iterator._auto_collation and iterator._collate_fn is default_collate
+    with _PinWith(pinned.pretend_pinned if is_a_copy_already else pinned.pin_memory):
         return pin_batch(batch)
 
 
-class _PinThroughOurStandIn(TorchFunctionMode):
-    """Redirects `Tensor.pin_memory` in code that is not rewritten, such as torch's own."""
+class _PinWith(TorchFunctionMode):
+    """Replaces `Tensor.pin_memory` in code that is not rewritten, such as torch's own."""
+
+    def __init__(self, pin: Callable[[Tensor], Tensor]) -> None:
+        self._pin = pin
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
-        ours = pinned.pin_memory if function is Tensor.pin_memory else function
-        return ours(*arguments, **options or {})
+        if function is Tensor.pin_memory:
+            return self._pin(arguments[0])
+        return function(*arguments, **options or {})

@@ -133,3 +133,9 @@ def test_a_loader_that_pins_gives_copies():
 def test_a_loader_that_pins_calls_a_batchs_own_method():
     (batch,) = DataLoader(torch.ones(2, 3), 2, collate_fn=BatchWithItsOwnPinning, pin_memory=True)
     assert batch.was_pinned and batch.rows.is_pinned()
+
+
+def test_a_collated_batch_of_one_is_pinned_and_apart_from_the_data():
+    data = torch.zeros(1, 3)
+    (batch,) = DataLoader(data, pin_memory=True)
+    assert batch.add_(1).is_pinned() and not data.is_pinned() and data.sum() == 0
