@@ -29,40 +29,70 @@ class Scaling(NamedTuple):
     is_average: bool = False
 
 
+class Batch:
+    """The one handle that NCCL gives for a batch of sends and receives."""
+
+    def __init__(self, handles: list[Any]) -> None:
+        self._handles = handles
+
+    def wait(self, *timeout: Any, **named: Any) -> bool:
+        return all([each.wait(*timeout, **named) for each in self._handles])  # noqa: C419
+
+    def is_completed(self) -> bool:
+        return all([each.is_completed() for each in self._handles])  # noqa: C419
+
+
 def tensors_in(thing: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(thing) if isinstance(leaf, Tensor)]
+
+
+def is_float8(tensor: Tensor) -> bool:
+    """Return True for a tensor of one-byte floats, which gloo does not know."""
+    return tensor.itemsize == 1 and tensor.is_floating_point()
 
 
 def as_gloo_takes(name: str, buffers: Any) -> Any:
     """Return views of a collective's buffers, with the shapes and dtypes that gloo accepts."""
 
     def view(tensor: Tensor) -> Tensor:
-        if "reduce" not in name and tensor.itemsize == 1:  # gloo knows no float8
+        if "reduce" not in name and is_float8(tensor):
             tensor = tensor.view(torch.uint8)
         return tensor.view(-1) if name in OF_FLAT_BUFFERS and tensor.is_contiguous() else tensor
 
     return tree_map_only(Tensor, view, buffers)
 
 
-def reduce(run: Run, scaling: Scaling, name: str, buffers: Any, group: Any, *options: Any) -> None:
-    """Run a reducing collective, adding NCCL's scaled and boolean sums.
+def before_reducing(scaling: Scaling, name: str, buffers: Any, group: Any, options: Any) -> Any:
+    """Return the buffers to give gloo for a reducing collective, with floats already scaled.
 
     `buffers` holds the outputs and the inputs, or only the tensors to reduce in place.
     """
     if name == "reduce_" and options[1] != group.rank():  # gloo overwrites non-root inputs
         buffers = tree_map_only(Tensor, Tensor.clone, buffers)
     factor = scaling.factor
-    if scaling.is_average and tensors_in(buffers)[0].is_floating_point():
+    if scaling.is_average and not divides_afterwards(scaling, buffers):
         factor = 1 / group.size()  # scale before the sum, as NCCL does, or float16 could overflow
-    if factor is not None:
-        scale = Tensor.mul if len(buffers) > 1 else Tensor.mul_
-        buffers = (*buffers[:-1], tree_map_only(Tensor, lambda x: scale(x, factor), buffers[-1]))
+    if factor is None:
+        return buffers
+    scale = Tensor.mul if len(buffers) > 1 else Tensor.mul_
+    return (*buffers[:-1], tree_map_only(Tensor, lambda each: scale(each, factor), buffers[-1]))
+
+
+def divides_afterwards(scaling: Scaling, buffers: Any) -> bool:
+    """Return True for an average of integers, which cannot be scaled before the sum."""
+    first = tensors_in(buffers)[0]
+    return scaling.is_average and not (first.is_floating_point() or first.is_complex())
+
+
+def reduce(run: Run, scaling: Scaling, name: str, buffers: Any, group: Any, *options: Any) -> None:
+    """Run a reducing collective to its end, adding NCCL's scaled and boolean sums."""
+    buffers = before_reducing(scaling, name, buffers, group, options)
     run(name, buffers, group, *options)
     for output in tensors_in(buffers[0]):
         if output.dtype is torch.bool:  # gloo adds them as bytes
             output.view(torch.uint8).clamp_(max=1)
-        elif scaling.is_average and factor is None:
-            output.div_(group.size(), rounding_mode=None if output.is_complex() else "trunc")
+        elif divides_afterwards(scaling, buffers):
+            output.div_(group.size(), rounding_mode="trunc")
 
 
 def all_to_all(run: Run, group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> None:

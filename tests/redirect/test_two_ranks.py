@@ -35,4 +35,4 @@ def test_shards_draw_apart_and_replicas_alike(project, kind):
     "kind", ["cpu", *(pytest.param(x, marks=SIMULATED) for x in ("sim", "cuda"))]
 )
 def test_collectives_give_nccls_results(project, kind):
-    assert printed(project, kind, "like_nccl.py")[-2:] == ["7 passed"] * 2
+    assert printed(project, kind, "like_nccl.py")[-2:] == ["10 passed"] * 2

@@ -42,7 +42,7 @@ def register_gloo_kernels() -> torch.library.Library:
     else:
         scaled_sums.register_functional_kernels(_is_ours)
     scaled_sums.patch_groups(_is_ours)
-    works.start()
+    works.start(_stands_for_nccl)
     for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
         space, _, name = full_name.partition("::")
         for key in keys if space == "c10d" and name != "check_for_nan" else ():
@@ -69,10 +69,16 @@ def _run_unless_gloo(operator: Any, keys: Any, /, *arguments: Any) -> Any:
     return operator.redispatch(keys.remove(DispatchKey.BackendSelect), *arguments)
 
 
+def _stands_for_nccl(group: Any, tensor: Tensor) -> bool:
+    """Return True if gloo serves this tensor in a group that on CUDA would be NCCL's."""
+    asked = target.group_backends.get(group) or target.group_backends.get(dist.group.WORLD or dist)
+    return asked != "gloo" and _uses_gloo(group, tensor.device)
+
+
 def _is_ours(group: Any, tensor: Tensor) -> bool:
-    """Return True if our kernels carry out a collective of this tensor, on the host and by gloo."""
+    """Return True if our kernels must give NCCL's result, since the device's own do not."""
     has_its_own = not tensor.is_cpu and target.backend.gloo_takes_its_tensors
-    return not has_its_own and _uses_gloo(group, tensor.device)
+    return not has_its_own and _stands_for_nccl(group, tensor)
 
 
 def _uses_gloo(group: Any, device: torch.device) -> bool:
@@ -85,7 +91,7 @@ def _uses_gloo(group: Any, device: torch.device) -> bool:
 
 
 def _run_collective(name: str, key: Any, keys: Any, /, *arguments: Any) -> Any:
-    """Run a c10d operator, with NCCL's result if gloo is to serve it.
+    """Run a c10d operator, through the host and with NCCL's result where gloo needs that.
 
     The operator's arguments are tensors, then the group, then options.
     """
@@ -94,30 +100,36 @@ def _run_collective(name: str, key: Any, keys: Any, /, *arguments: Any) -> Any:
     tensors, group = tensors_in(buffers), dist.ProcessGroup.unbox(boxed)
     usual = partial(_operator(name).redispatch, keys.remove(key))
     with torch._C.DisableTorchFunction():
-        if not tensors or tensors[0].is_sparse or not _is_ours(group, tensors[0]):
+        if not tensors:
             return usual(*arguments)
-        if not tensors[0].is_cpu:
-            return _run_through_the_host(name, buffers, arguments[place:])
-        if "barrier" in name:
+        first = tensors[0]
+        if not (first.is_cpu or target.backend.gloo_takes_its_tensors):
+            if _uses_gloo(group, first.device):
+                return _run_through_the_host(name, buffers, arguments[place:])
+            return usual(*arguments)
+        if "barrier" in name or not _is_ours(group, first):
             return usual(*arguments)
         with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd sees no collective's writes
-            views = like_nccl.as_gloo_takes(name, buffers)
-            if _run_if_gloo_differs(name, views, group, options):
+            views, scaling = like_nccl.as_gloo_takes(name, buffers), scaled_sums.current.get()
+            if _finish_if_gloo_cannot(name, views, group, options, scaling):
                 return _operator_result(name, buffers[0], works.completed(buffers[0]))
+            if "reduce" in name:
+                views = like_nccl.before_reducing(scaling, name, views, group, options)
         work = _work_in(usual(*views, boxed, *options))
-        return _operator_result(
-            name, buffers[0], works.note(work) if name in _POINT_TO_POINT else work
-        )
+        if name in _POINT_TO_POINT:
+            works.note_a_transfer(work)
+        elif like_nccl.is_float8(first):  # whose future would hold bytes
+            work.wait()
+            work = works.completed(buffers[0])
+        return _operator_result(name, buffers[0], work)
 
 
-def _run_if_gloo_differs(name: str, buffers: Any, group: Any, options: list[Any]) -> bool:
-    """Finish a collective and return True, if gloo alone would not give NCCL's result.
+def _finish_if_gloo_cannot(name: str, buffers: Any, group: Any, options: Any, scaling: Any) -> bool:
+    """Run a collective to its end and return True, if gloo's result needs more work afterwards.
 
-    Any other is left to gloo, so that it can run in the background.
+    Any other is left to run in the background.
     """
-    scaling, first = scaled_sums.current.get(), tensors_in(buffers)[0]
-    is_plain = scaling is scaled_sums.NO_SCALING and first.dtype is not torch.bool
-    if "reduce" in name and not (is_plain and name.startswith("allreduce")):
+    if "reduce_scatter" in name or like_nccl.divides_afterwards(scaling, buffers):
         like_nccl.reduce(_run_on_gloo, scaling, name, buffers, group, *options)
     elif name == "alltoall_":
         like_nccl.all_to_all(_run_on_gloo, group, *buffers)

@@ -18,10 +18,21 @@ from torch.utils._pytree import tree_map_only
 from placement._redirect.cuda import moves
 from placement._redirect.devices import real_device, real_device_type
 from placement._redirect.meshes import note_a_mesh
+from placement._redirect.patches import patch
 from placement._redirect.report import notes
 from placement._redirect.target import SPAWNED, target
 
 __tracebackhide__ = True
+
+
+def start() -> None:
+    """Patch `DistributedDataParallel`, so that its bfloat16 hooks do not ask for NCCL's version."""
+    patch(DistributedDataParallel, "_check_comm_hook", _check_hook)
+
+
+def _check_hook(check: Any, wrapper: DistributedDataParallel, hook: Any) -> None:
+    if getattr(hook, "__name__", "") not in ("bf16_compress_hook", "bf16_compress_wrapper_hook"):
+        check(wrapper, hook)
 
 
 def _arguments_by_name(

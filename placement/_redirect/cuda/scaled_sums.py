@@ -57,46 +57,53 @@ def _scaled(scaling: Scaling) -> Iterator[None]:
         current.reset(token)
 
 
-def _scaling_of(value: Any) -> Scaling | None:
-    """Return what a value adds to a plain sum, if it is such a `ReduceOp`, or else None."""
-    if not isinstance(value, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
-        return None
-    if value == dist.ReduceOp.PREMUL_SUM:
-        return Scaling(factor=float(value.__getstate__()[1]))  # type: ignore[index]
-    return Scaling(is_average=True) if value == dist.ReduceOp.AVG else None
+def _for_gloo(asked: Any, tensor: torch.Tensor) -> tuple[Any, Scaling] | None:
+    """Return the reduction to give gloo and the scaling to add, or None to keep what was asked."""
+    if asked == dist.ReduceOp.PREMUL_SUM:
+        return dist.ReduceOp.SUM, Scaling(factor=float(asked.__getstate__()[1]))
+    if asked == dist.ReduceOp.AVG:
+        return dist.ReduceOp.SUM, Scaling(is_average=True)
+    is_an_or = tensor.dtype is torch.bool and asked == dist.ReduceOp.SUM  # gloo would add bytes
+    return (dist.ReduceOp.MAX, NO_SCALING) if is_an_or else None
 
 
 def _call_method(is_ours: IsOurs, call: Any, group: Any, /, *arguments: Any, **options: Any) -> Any:
-    """Call a group's method, with a plain sum for a scaled one if our kernels will scale."""
+    """Call a group's method, with a reduction that gloo has if our kernels will do the rest."""
     with ExitStack() as undo:
 
-        def with_a_plain_sum(value: Any) -> Any:
+        def adapt(value: Any) -> Any:
             """Return an argument, which may be a reduction or the options that hold one."""
-            scaling = _scaling_of(asked := getattr(value, "reduceOp", value))
-            if not (scaling and is_ours(group, tensors_in((arguments, options))[0])):
+            asked = getattr(value, "reduceOp", value)
+            if not isinstance(asked, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
                 return value
+            tensors = tensors_in((arguments, options))
+            found = _for_gloo(asked, tensors[0]) if tensors else None
+            if not (found and is_ours(group, tensors[0])):
+                return value
+            reduction, scaling = found
             undo.enter_context(_scaled(scaling))
             if asked is value:
-                return dist.ReduceOp.SUM
+                return reduction
             undo.callback(setattr, value, "reduceOp", copy(asked))
-            value.reduceOp = dist.ReduceOp.SUM
+            value.reduceOp = reduction
             return value
 
-        named = {name: with_a_plain_sum(value) for name, value in options.items()}
-        return call(group, *map(with_a_plain_sum, arguments), **named)
+        named = {name: adapt(value) for name, value in options.items()}
+        return call(group, *map(adapt, arguments), **named)
 
 
 def _run_functional(
     is_ours: IsOurs, operator: Any, keys: Any, /, *arguments: Any, **options: Any
 ) -> Any:
-    """Run a functional collective, with "sum" in place of "avg" if our kernels will scale."""
+    """Run a functional collective, with a reduction that gloo has if our kernels do the rest."""
     run = partial(operator.redispatch, keys.remove(DispatchKey.BackendSelect), **options)
     inputs, how, *rest = arguments
     tensor, group = tensors_in(inputs)[0], rest[-1]
-    if how != "avg" or tensor.is_meta:
+    is_an_or = how == "sum" and tensor.dtype is torch.bool
+    if not (how == "avg" or is_an_or) or tensor.is_meta:
         return run(*arguments)
     is_named = isinstance(group, str)
     if not is_ours(_resolve_process_group(group) if is_named else group, tensor):
         return run(*arguments)
-    with _scaled(Scaling(is_average=True)):
-        return run(inputs, "sum", *rest)
+    with _scaled(Scaling(is_average=not is_an_or)):
+        return run(inputs, "max" if is_an_or else "sum", *rest)

@@ -1,13 +1,18 @@
 """Makes the `Work` handles of gloo's collectives behave as NCCL's do.
 
-NCCL's can be polled, and waited for twice. gloo's sends and receives hang on both.
+NCCL's can be polled, waited for twice or dropped, and one stands for a whole batch. gloo's sends
+and receives hang on each of these.
 """
 
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future
+from datetime import timedelta
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,34 +20,47 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
+from placement._core.like_nccl import Batch
 from placement._redirect.patches import patch
 
 __tracebackhide__ = True
 
+_AS_LONG_AS_IT_IS_POLLED = timedelta(days=365)  # at a timeout, gloo closes the connection
 _outcomes = WeakKeyDictionary[Any, "Future[Any] | None"]()  # None until a wait has begun
+_not_waited_for = deque[Any](maxlen=64)  # gloo cancels a transfer whose handle is freed
 _this_thread = threading.local()
 _unfinished: set[Any] = set()  # C++ does not keep a work's Python half alive
 
 
-def start() -> None:
-    """Patch `Work`, so that the handles that this module has noted can be polled."""
+def start(stands_for_nccl: Callable[[Any, torch.Tensor], bool]) -> None:
+    """Patch `Work` and `batch_isend_irecv`, for the groups and tensors that pass the given test."""
     patch(dist.Work, "is_completed", _is_completed)
     patch(dist.Work, "wait", _wait)
+    patch(dist, "batch_isend_irecv", partial(_start_a_batch, stands_for_nccl))
 
 
-def note(work: Any, outcome: Future[Any] | None = None) -> Any:
-    """Note a handle that is about to be returned to the program, and return it."""
-    _outcomes[work] = outcome
-    _this_thread.latest = work  # only while it lives does torch hand out this same object
-    return work
+def note_a_transfer(work: Any) -> None:
+    """Note the handle of a send or a receive, which is about to be returned to the program."""
+    _outcomes[work] = None
+    _not_waited_for.append(work)
 
 
 def completed(outputs: Any) -> Any:
     """Return a handle that is already complete, and whose future holds these outputs."""
-    future, outcome = torch.futures.Future[Any](), Future[Any]()
+    future = torch.futures.Future[Any]()
     future.set_result(tree_leaves(outputs))
-    outcome.set_result(True)
-    return note(vars(torch._C._distributed_c10d)["_create_work_from_future"](future), outcome)
+    work = vars(torch._C._distributed_c10d)["_create_work_from_future"](future)
+    _this_thread.latest = work  # only while it lives does torch hand out this same object
+    _settle(work, True)
+    return work
+
+
+def _settle(work: Any, result: Any) -> None:
+    """Record that a handle has been waited for, with this result."""
+    _outcomes[work] = outcome = Future[Any]()
+    outcome.set_result(result)
+    if work in _not_waited_for:
+        _not_waited_for.remove(work)
 
 
 def _is_completed(ask: Any, work: Any) -> bool:
@@ -57,21 +75,30 @@ def _is_completed(ask: Any, work: Any) -> bool:
 
 def _wait_into(outcome: Future[Any], work: Any) -> None:
     """Wait for a handle with torch's own method, and put the result or the error in `outcome`."""
+    wait = vars(dist.Work.wait)["__wrapped__"]
     try:
-        outcome.set_result(dist.Work.wait.__wrapped__(work))  # type: ignore[attr-defined]
+        outcome.set_result(wait(work, _AS_LONG_AS_IT_IS_POLLED))
     except RuntimeError as error:
         outcome.set_exception(error)
 
 
-def _wait(wait: Any, work: Any, *arguments: Any, **options: Any) -> Any:
+def _wait(wait: Any, work: Any, timeout: timedelta = timedelta()) -> Any:
     """Wait for a collective, or for a noted one take the outcome of an earlier wait."""
-    if (outcome := _outcomes.get(work)) is not None:
-        return outcome.result()
-    result = wait(work, *arguments, **options)
-    if work in _outcomes:
-        _outcomes[work] = outcome = Future()
-        outcome.set_result(result)
+    if work not in _outcomes:
+        return wait(work, timeout)
+    outcome = _outcomes[work]
+    if outcome and not futures.wait([outcome], timeout.total_seconds() or None).done:
+        raise RuntimeError(f"Timed out waiting {timeout} for a send or a receive to complete.")
+    _settle(work, result := outcome.result() if outcome else wait(work, timeout))
     return result
+
+
+def _start_a_batch(stands_for_nccl: Any, start_all: Any, p2p_op_list: Any) -> Any:
+    """Start several sends and receives, and return handles that each stand for all of them."""
+    handles, first = start_all(p2p_op_list), p2p_op_list[0]
+    if not stands_for_nccl(first.group or dist.group.WORLD, first.tensor):
+        return handles
+    return [Batch(handles)] * len(handles)
 
 
 class Receiving(dist.Work):

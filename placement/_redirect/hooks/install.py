@@ -63,6 +63,6 @@ def start(device_type: str, on_use: Callable[[], None]) -> None:
 
 @cache
 def _patch_torch() -> None:
-    """Patch torch's checkpoints, graph capture, kernel registration and data loaders, once."""
-    for part in (checkpoints, graphs, kernels, loaders):
+    """Patch torch's checkpoints, graph capture, DDP, kernel registration and loaders, once."""
+    for part in (checkpoints, graphs, groups, kernels, loaders):
         part.start()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
-from operator import attrgetter
+from operator import attrgetter, itemgetter
+from types import BuiltinFunctionType
 from typing import Any
 
 from placement._redirect.devices import DeviceClass, as_cuda_device
@@ -12,14 +12,25 @@ __tracebackhide__ = True
 
 
 def converter(function: Any) -> Any:
-    """Wrap `str`, `"{}".format` or an `attrgetter`, to give it the redirected device as CUDA's."""
-    is_a_template = type(getattr(function, "__self__", None)) is str
-    is_pythons = function is str or is_a_template or type(function) is attrgetter
-    return partial(_convert, function) if is_pythons else function
+    """Wrap a function such as `str` or `"{}".format`, so that it gets CUDA's devices."""
+    is_pythons = function is str or type(function) in (BuiltinFunctionType, attrgetter)
+    return _Converter(function) if is_pythons else function
 
 
-def _convert(function: Any, /, *values: Any, **fields: Any) -> Any:
-    return function(*named(values), **named(fields))
+class _Converter:
+    """Calls a function with CUDA's devices, and has that function's attributes and pickle."""
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def __call__(self, /, *values: Any, **fields: Any) -> Any:
+        return self._function(*named(values), **named(fields))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
+
+    def __reduce__(self) -> Any:
+        return itemgetter(0), ((self._function,),)
 
 
 def named(values: Any) -> Any:

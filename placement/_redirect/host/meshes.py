@@ -33,9 +33,9 @@ def start() -> None:
             f"torch.distributed.{name}._fsdp_init",
             lambda module: patch(module, "_get_device_from_mesh", _device_of_a_mesh),
         )
-    for name in ("record_event", "wait_event"):  # `fully_shard` needs them, and torch 2.6 has none
-        if not hasattr(torch.cpu.Stream, name):
-            setattr(torch.cpu.Stream, name, lambda *_: None)
+    if torch.__version__ < "2.8":  # whose `fully_shard` needs events that the CPU's streams lack
+        stream: Any = torch.cpu.Stream
+        stream.record_event, stream.wait_event = lambda _: torch.cpu.Event(), lambda *_: None
 
 
 def _side_of(mesh: Any) -> torch.device:

@@ -36,8 +36,9 @@ def start() -> None:
 def _trace_function(trace: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Trace a torch function, by the rules for sides if it may choose the host or the GPU."""
     defaults = [x.device for x in _get_current_function_mode_stack() if type(x) is DeviceContext]
-    if defaults and any(function.value is each for each in traced.CREATING):
-        kwargs = {"device": ConstantVariable.create(defaults[-1]), **kwargs}
+    names_none = "device" not in kwargs or getattr(kwargs["device"], "value", True) is None
+    if defaults and any(function.value is each for each in traced.CREATING) and names_none:
+        kwargs = {**kwargs, "device": ConstantVariable.create(defaults[-1])}
     name = getattr(function.value, "__name__", "")
     if not traced.may_have_a_rule(name, kwargs) or _is_in_a_rule(tx):
         return trace(function, tx, args, kwargs)

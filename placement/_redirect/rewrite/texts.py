@@ -51,13 +51,13 @@ def fills_a_naming_template(node: ast.AST) -> bool:
     """Return True for a `"...".format(...)` or `"..." % x` that may give a device's name."""
     match node:
         case ast.Call(func=method):
-            return _is_a_naming_method(method)
+            return is_a_naming_method(method)
         case ast.BinOp(ast.Constant(str(text)), ast.Mod()):
             return bool(_BY_PERCENT.fullmatch(text))
     return False
 
 
-def _is_a_naming_method(node: ast.AST) -> bool:
+def is_a_naming_method(node: ast.AST) -> bool:
     """Return True for the `format` of a template that is a name alone, or reads a device's type."""
     match node:
         case ast.Attribute(ast.Constant(str(text)), "format" | "format_map"):
@@ -66,7 +66,7 @@ def _is_a_naming_method(node: ast.AST) -> bool:
 
 
 def converters_in(call: ast.Call) -> list[ast.expr]:
-    """Return the `f` in `map(f, ...)` or `dumps(..., default=f)`, if it may name a device.
+    """Return the `f` in `map(f, ...)`, `key=f` or `dumps(default=f)`, if it may name a device.
 
     Anywhere else, as in `field(default=str)`, the object itself may be meant.
     """
@@ -75,14 +75,16 @@ def converters_in(call: ast.Call) -> list[ast.expr]:
         given = [each.value for each in call.keywords if each.arg == "default"]
     else:
         given = call.args[:1] if name == "map" and isinstance(call.func, ast.Name) else []
+    if name in ("groupby", "sorted", "sort", "min", "max"):
+        given = [each.value for each in call.keywords if each.arg == "key"]
     return [each for each in given if _may_name_a_device(each)]
 
 
 def _may_name_a_device(function: ast.expr) -> bool:
-    """Return True for `str`, a naming template's `format`, and `attrgetter("type")`."""
+    """Return True for `str`, `repr`, `format` and `attrgetter("type")`."""
     match function:
-        case ast.Name("str"):
+        case ast.Name("str" | "repr" | "format"):
             return True
         case ast.Call(args=[ast.Constant("type" | "index")]):
             return last_name(function) == "attrgetter"
-    return _is_a_naming_method(function)
+    return False

@@ -112,6 +112,8 @@ def _transform_for(place: _Place, calls: marks.Calls, types: comparisons.DeviceT
         return _wrap_named_value
     if texts.fills_a_naming_template(node):
         return _wrap_template_values
+    if place.field != "func" and texts.is_a_naming_method(node):
+        return _wrap_converter
     if isinstance(node, ast.Call):
         return _transform_for_a_call(node, calls)
     if place.field == "decorator_list":

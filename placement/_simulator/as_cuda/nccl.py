@@ -19,6 +19,7 @@ from torch import _C, Tensor
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from placement._core.like_nccl import Batch
 from placement._simulator import collectives, deadlocks, native
 from placement._simulator.as_cuda.patching import provide, replace, returning
 
@@ -85,6 +86,18 @@ def _with_its_own_listener(split: Callable[..., Any]) -> Callable[..., Any]:
     return split_group
 
 
+def _with_one_handle(start: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `batch_isend_irecv`, so that in NCCL's groups one handle stands for the whole batch."""
+
+    @wraps(start)
+    def batch_isend_irecv(p2p_op_list: Any) -> Any:
+        handles, first = start(p2p_op_list), p2p_op_list[0]
+        is_nccls = first.tensor.is_cuda and _is_nccl_group(first.group or dist.group.WORLD)
+        return [Batch(handles)] if is_nccls else handles
+
+    return batch_isend_irecv
+
+
 def install() -> None:
     """Make torch.distributed's "nccl" backend available, running on gloo."""
     collectives.register(
@@ -105,6 +118,9 @@ def install() -> None:
     split_group = _with_its_own_listener(c10d.split_group)
     for module in (dist, c10d, dist.device_mesh):
         replace(module, split_group=split_group)
+    batch_isend_irecv = _with_one_handle(c10d.batch_isend_irecv)
+    for module in (dist, c10d):
+        replace(module, batch_isend_irecv=batch_isend_irecv)
     for module in (c10d, dist.constants):
         replace(module, default_pg_nccl_timeout=_TIMEOUT)
     provide(_C, _nccl_version=returning(_VERSION), _nccl_version_suffix=returning(b""))

@@ -7,6 +7,7 @@ import json
 import operator
 import pickle
 import types
+from itertools import groupby
 from multiprocessing.reduction import ForkingPickler
 
 import numpy
@@ -138,7 +139,9 @@ def test_each_spelling_gives_a_tensor_on_the_card(make):
         lambda: f"{X.cuda().device}" == "cuda:0",
         lambda: list(map(operator.attrgetter("type"), [X.cuda().device])) == ["cuda"],
         lambda: isinstance(operator.attrgetter("type"), operator.attrgetter),
-        lambda: "{}".format.__name__ == "format",
+        lambda: "{}".format.__name__ == "format" and b"placement" not in pickle.dumps("{}".format),
+        lambda: ["{}".format][0](X.cuda().device) == "cuda:0",
+        lambda: next(groupby([X.cuda().device], key=operator.attrgetter("type")))[0] == "cuda",
         lambda: "{}".format(*[X.cuda().device]) == "cuda:0",
         lambda: json.dumps(X.cuda().device, default=str) == '"cuda:0"',
         lambda: torch.backends.cuda.is_built() and torch.backends.cudnn.is_available(),

@@ -432,7 +432,12 @@ def test_compiled_factories_follow_the_default_device(backend, is_a_block):
         pytest.skip("its compiler misses some")
 
     def step():
-        return torch.eye(2) * 2, torch.randn(2), torch.tensor([1.0]), torch.rand(2, device="cpu")
+        return (
+            torch.eye(2),
+            torch.randn(2, device=None),
+            torch.tensor(1.0),
+            torch.rand(2, device="cpu"),
+        )
 
     if is_a_block:
         with torch.device("cuda"):

@@ -5,6 +5,7 @@ import faulthandler
 import os
 import sys
 import time
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.device_mesh import init_device_mesh
 
 
 def cuda(*values):
@@ -71,6 +74,29 @@ def check_polling_and_waiting_twice():
     assert (received.item(), part.item()) == (1 - rank, 2)
 
 
+def check_one_handle_stands_for_a_batch_and_a_send_needs_none():
+    time.sleep(0.2 * rank)
+    steps = [(dist.irecv, received := cuda(9)), (dist.isend, cuda(rank))]
+    dist.batch_isend_irecv([dist.P2POp(*step, 1 - rank) for step in steps]).pop().wait()
+    assert received.item() == 1 - rank
+    time.sleep(0.2 * rank)
+    dist.recv(received, 0) if rank else dist.isend(received, 1)
+    assert received.item() == 1
+
+
+def check_a_future_keeps_the_dtype():
+    for dtype in (torch.int8, torch.bool, torch.float8_e4m3fn):
+        work = dist.broadcast(cuda(1.0).to(dtype), 0, async_op=True)
+        assert work.get_future().wait()[0].dtype == dtype
+
+
+def check_gradients_in_bfloat16():
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False).cuda())
+    model.register_comm_hook(None, bf16_compress_hook)
+    model(cuda(1.0 + rank)).backward()
+    assert model.module.weight.grad.item() == 1.5
+
+
 def assert_trains_as_one_process(spread, norm):
     def output_after_training(model, batches, probe):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -90,7 +116,9 @@ def assert_trains_as_one_process(spread, norm):
 def check_fully_shard_averages_gradients():
     if torch.__version__ >= "2.6":
         fully_shard = import_module("torch.distributed.fsdp").fully_shard
-        assert_trains_as_one_process(fully_shard, nn.LayerNorm)
+        replicas = init_device_mesh("cuda", (2, 1), mesh_dim_names=("replicate", "shard"))
+        for mesh in (None, replicas):
+            assert_trains_as_one_process(partial(fully_shard, mesh=mesh), nn.LayerNorm)
 
 
 def check_batch_norm_across_ranks():
