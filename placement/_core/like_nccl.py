@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import Work
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Runs a collective on gloo and waits for it, given its name, buffers, group and options.
@@ -29,10 +30,11 @@ class Scaling(NamedTuple):
     is_average: bool = False
 
 
-class Batch:
+class Batch(Work):
     """The one handle that NCCL gives for a batch of sends and receives."""
 
     def __init__(self, handles: list[Any]) -> None:
+        super().__init__()
         self._handles = handles
 
     def wait(self, *timeout: Any, **named: Any) -> bool:

@@ -13,10 +13,10 @@ RANKS = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
 SIMULATED = [needs_simulator, pytest.mark.slow]
 
 
-def printed(project, kind, name):
+def printed(project, kind, name, *arguments):
     words = (*RANKS, "--nproc-per-node", 2, Path(__file__).parent / "programs" / name)
     command = AS_CUDA if kind == "cuda" else RUN
-    result = project.python(*command, *words, backend=kind, GLOO_SOCKET_IFNAME="lo")
+    result = project.python(*command, *words, *arguments, backend=kind, GLOO_SOCKET_IFNAME="lo")
     assert result.returncode == 0, result.stderr
     return [line for line in result.stdout.splitlines() if not line.startswith("[Gloo]")]
 
@@ -35,4 +35,8 @@ def test_shards_draw_apart_and_replicas_alike(project, kind):
     "kind", ["cpu", *(pytest.param(x, marks=SIMULATED) for x in ("sim", "cuda"))]
 )
 def test_collectives_give_nccls_results(project, kind):
-    assert printed(project, kind, "like_nccl.py")[-2:] == ["10 passed"] * 2
+    assert printed(project, kind, "like_nccl.py", "nccl")[-2:] == ["10 passed"] * 2
+
+
+def test_the_devices_tensors_get_them_in_a_gloo_group_too_as_a_mesh_needs(project):
+    assert printed(project, "cpu", "like_nccl.py", "gloo")[-2:] == ["10 passed"] * 2

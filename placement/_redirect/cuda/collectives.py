@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from placement._core import like_nccl
 from placement._core.like_nccl import tensors_in
 from placement._redirect.cuda import scaled_sums, works
+from placement._redirect.devices import is_cuda
 from placement._redirect.report import notes
 from placement._redirect.target import target
 
@@ -42,7 +43,7 @@ def register_gloo_kernels() -> torch.library.Library:
     else:
         scaled_sums.register_functional_kernels(_is_ours)
     scaled_sums.patch_groups(_is_ours)
-    works.start(_stands_for_nccl)
+    works.start()
     for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CPU"):
         space, _, name = full_name.partition("::")
         for key in keys if space == "c10d" and name != "check_for_nan" else ():
@@ -69,16 +70,16 @@ def _run_unless_gloo(operator: Any, keys: Any, /, *arguments: Any) -> Any:
     return operator.redispatch(keys.remove(DispatchKey.BackendSelect), *arguments)
 
 
-def _stands_for_nccl(group: Any, tensor: Tensor) -> bool:
-    """Return True if gloo serves this tensor in a group that on CUDA would be NCCL's."""
-    asked = target.group_backends.get(group) or target.group_backends.get(dist.group.WORLD or dist)
-    return asked != "gloo" and _uses_gloo(group, tensor.device)
-
-
 def _is_ours(group: Any, tensor: Tensor) -> bool:
-    """Return True if our kernels must give NCCL's result, since the device's own do not."""
+    """Return True if our kernels must give NCCL's result for a collective of this tensor.
+
+    Host tensors are left alone where the program asked for gloo. Device tensors are not, since on
+    CUDA a mesh adds NCCL to such a group.
+    """
+    asked = target.group_backends.get(group) or target.group_backends.get(dist.group.WORLD or dist)
     has_its_own = not tensor.is_cpu and target.backend.gloo_takes_its_tensors
-    return not has_its_own and _stands_for_nccl(group, tensor)
+    is_gloos = asked == "gloo" and not is_cuda(tensor)
+    return not (has_its_own or is_gloos) and _uses_gloo(group, tensor.device)
 
 
 def _uses_gloo(group: Any, device: torch.device) -> bool:
@@ -96,8 +97,8 @@ def _run_collective(name: str, key: Any, keys: Any, /, *arguments: Any) -> Any:
     The operator's arguments are tensors, then the group, then options.
     """
     place = next(n for n, each in enumerate(arguments) if isinstance(each, torch.ScriptObject))
-    buffers, (boxed, *options) = arguments[:place], arguments[place:]
-    tensors, group = tensors_in(buffers), dist.ProcessGroup.unbox(boxed)
+    buffers, options = arguments[:place], arguments[place + 1 :]
+    tensors, group = tensors_in(buffers), dist.ProcessGroup.unbox(arguments[place])
     usual = partial(_operator(name).redispatch, keys.remove(key))
     with torch._C.DisableTorchFunction():
         if not tensors:
@@ -105,23 +106,28 @@ def _run_collective(name: str, key: Any, keys: Any, /, *arguments: Any) -> Any:
         first = tensors[0]
         if not (first.is_cpu or target.backend.gloo_takes_its_tensors):
             if _uses_gloo(group, first.device):
-                return _run_through_the_host(name, buffers, arguments[place:])
+                return _run_through_the_host(name, buffers, group, options)
             return usual(*arguments)
         if "barrier" in name or not _is_ours(group, first):
             return usual(*arguments)
-        with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd sees no collective's writes
-            views, scaling = like_nccl.as_gloo_takes(name, buffers), scaled_sums.current.get()
-            if _finish_if_gloo_cannot(name, views, group, options, scaling):
-                return _operator_result(name, buffers[0], works.completed(buffers[0]))
-            if "reduce" in name:
-                views = like_nccl.before_reducing(scaling, name, views, group, options)
-        work = _work_in(usual(*views, boxed, *options))
-        if name in _POINT_TO_POINT:
-            works.note_a_transfer(work)
-        elif like_nccl.is_float8(first):  # whose future would hold bytes
-            work.wait()
-            work = works.completed(buffers[0])
-        return _operator_result(name, buffers[0], work)
+        return _run_like_nccl(usual, name, buffers, group, options)
+
+
+def _run_like_nccl(usual: Any, name: str, buffers: Any, group: Any, options: Any) -> Any:
+    """Run a collective of CPU tensors with NCCL's result. `usual` starts gloo's own."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd sees no collective's writes
+        views, scaling = like_nccl.as_gloo_takes(name, buffers), scaled_sums.current.get()
+        if _finish_if_gloo_cannot(name, views, group, options, scaling):
+            return _operator_result(name, buffers[0], works.completed(buffers[0]))
+        if "reduce" in name:
+            views = like_nccl.before_reducing(scaling, name, views, group, options)
+    work = _work_in(usual(*views, group.boxed(), *options))
+    if name in _POINT_TO_POINT:
+        works.note_a_transfer(work)
+    elif like_nccl.is_float8(tensors_in(buffers)[0]):  # whose future would hold bytes
+        work.wait()
+        work = works.completed(buffers[0])
+    return _operator_result(name, buffers[0], work)
 
 
 def _finish_if_gloo_cannot(name: str, buffers: Any, group: Any, options: Any, scaling: Any) -> bool:
@@ -164,11 +170,12 @@ def _reduce_and_scatter(outputs: Any, inputs: Any, group: Any, how: Any) -> None
         output.copy_(mine)
 
 
-def _run_through_the_host(name: str, buffers: Any, rest: Any) -> Any:
+def _run_through_the_host(name: str, buffers: Any, group: Any, options: Any) -> Any:
     """Run a collective on host copies of the tensors, and copy the results back to the device."""
     notes.change("collectives go through the host")
     copies = tree_map_only(Tensor, lambda each: each.detach().cpu().contiguous(), buffers)
-    work = _work_in(_operator(name)(*copies, *rest))
+    usual = partial(_operator(name)._op_dk, DispatchKey.CPU)
+    work = _work_in(_run_like_nccl(usual, name, copies, group, options))
 
     def copy_back() -> None:
         """Copy the collective's outputs from the host to the device tensors."""

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from placement._redirect.cuda import moves
-from placement._redirect.devices import real_device, real_device_type
+from placement._redirect.devices import is_cuda, real_device, real_device_type
 from placement._redirect.meshes import note_a_mesh
 from placement._redirect.patches import patch
 from placement._redirect.report import notes
@@ -26,11 +26,23 @@ __tracebackhide__ = True
 
 
 def start() -> None:
-    """Patch `DistributedDataParallel`, so that its bfloat16 hooks do not ask for NCCL's version."""
+    """Patch the parts of torch that ask for NCCL by name: DDP's hooks, and batches of sends."""
     patch(DistributedDataParallel, "_check_comm_hook", _check_hook)
+    if dist.is_available():
+        patch(dist, "batch_isend_irecv", _start_a_batch)
+
+
+def _start_a_batch(start_all: Any, p2p_op_list: Any) -> Any:
+    """Start sends and receives. On the device each handle stands for all, as NCCL's does."""
+    from placement._core.like_nccl import Batch
+
+    handles = start_all(p2p_op_list)
+    is_split = len(handles) > 1 and is_cuda(p2p_op_list[0].tensor)
+    return [Batch(handles)] * len(handles) if is_split else handles
 
 
 def _check_hook(check: Any, wrapper: DistributedDataParallel, hook: Any) -> None:
+    """Check a hook of DDP's, except the bfloat16 ones, for which torch demands NCCL's version."""
     if getattr(hook, "__name__", "") not in ("bf16_compress_hook", "bf16_compress_wrapper_hook"):
         check(wrapper, hook)
 

@@ -1,7 +1,6 @@
 """Makes the `Work` handles of gloo's collectives behave as NCCL's do.
 
-NCCL's can be polled, waited for twice or dropped, and one stands for a whole batch. gloo's sends
-and receives hang on each of these.
+NCCL's can be polled, waited for twice or dropped. gloo's sends and receives hang on each of these.
 """
 
 from __future__ import annotations
@@ -12,7 +11,6 @@ from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
 from datetime import timedelta
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,23 +18,21 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from placement._core.like_nccl import Batch
 from placement._redirect.patches import patch
 
 __tracebackhide__ = True
 
 _AS_LONG_AS_IT_IS_POLLED = timedelta(days=365)  # at a timeout, gloo closes the connection
 _outcomes = WeakKeyDictionary[Any, "Future[Any] | None"]()  # None until a wait has begun
-_not_waited_for = deque[Any](maxlen=64)  # gloo cancels a transfer whose handle is freed
+_not_waited_for = deque[Any](maxlen=1024)  # gloo cancels a transfer whose handle is freed
 _this_thread = threading.local()
 _unfinished: set[Any] = set()  # C++ does not keep a work's Python half alive
 
 
-def start(stands_for_nccl: Callable[[Any, torch.Tensor], bool]) -> None:
-    """Patch `Work` and `batch_isend_irecv`, for the groups and tensors that pass the given test."""
+def start() -> None:
+    """Patch `Work`, for the handles that this module has noted."""
     patch(dist.Work, "is_completed", _is_completed)
     patch(dist.Work, "wait", _wait)
-    patch(dist, "batch_isend_irecv", partial(_start_a_batch, stands_for_nccl))
 
 
 def note_a_transfer(work: Any) -> None:
@@ -91,14 +87,6 @@ def _wait(wait: Any, work: Any, timeout: timedelta = timedelta()) -> Any:
         raise RuntimeError(f"Timed out waiting {timeout} for a send or a receive to complete.")
     _settle(work, result := outcome.result() if outcome else wait(work, timeout))
     return result
-
-
-def _start_a_batch(stands_for_nccl: Any, start_all: Any, p2p_op_list: Any) -> Any:
-    """Start several sends and receives, and return handles that each stand for all of them."""
-    handles, first = start_all(p2p_op_list), p2p_op_list[0]
-    if not stands_for_nccl(first.group or dist.group.WORLD, first.tensor):
-        return handles
-    return [Batch(handles)] * len(handles)
 
 
 class Receiving(dist.Work):

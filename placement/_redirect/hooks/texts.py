@@ -6,6 +6,8 @@ from operator import attrgetter, itemgetter
 from types import BuiltinFunctionType
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from placement._redirect.devices import DeviceClass, as_cuda_device
 
 __tracebackhide__ = True
@@ -13,8 +15,14 @@ __tracebackhide__ = True
 
 def converter(function: Any) -> Any:
     """Wrap a function such as `str` or `"{}".format`, so that it gets CUDA's devices."""
+    if is_dynamo_compiling():
+        return _text_of if function is str else function
     is_pythons = function is str or type(function) in (BuiltinFunctionType, attrgetter)
     return _Converter(function) if is_pythons else function
+
+
+def _text_of(value: Any, *rest: Any) -> str:
+    return str(as_cuda_device(value), *rest)
 
 
 class _Converter:

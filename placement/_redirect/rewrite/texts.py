@@ -66,7 +66,7 @@ def is_a_naming_method(node: ast.AST) -> bool:
 
 
 def converters_in(call: ast.Call) -> list[ast.expr]:
-    """Return the `f` in `map(f, ...)`, `key=f` or `dumps(default=f)`, if it may name a device.
+    """Return `f` in `map(f)`, `groupby(key=f)` or `dumps(default=f)`, if it may name a device.
 
     Anywhere else, as in `field(default=str)`, the object itself may be meant.
     """
@@ -75,7 +75,7 @@ def converters_in(call: ast.Call) -> list[ast.expr]:
         given = [each.value for each in call.keywords if each.arg == "default"]
     else:
         given = call.args[:1] if name == "map" and isinstance(call.func, ast.Name) else []
-    if name in ("groupby", "sorted", "sort", "min", "max"):
+    if name == "groupby":
         given = [each.value for each in call.keywords if each.arg == "key"]
     return [each for each in given if _may_name_a_device(each)]
 

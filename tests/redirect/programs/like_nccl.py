@@ -11,7 +11,7 @@ from importlib import import_module
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import ReduceOp
+from torch.distributed import ReduceOp, batch_isend_irecv
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -77,7 +77,7 @@ def check_polling_and_waiting_twice():
 def check_one_handle_stands_for_a_batch_and_a_send_needs_none():
     time.sleep(0.2 * rank)
     steps = [(dist.irecv, received := cuda(9)), (dist.isend, cuda(rank))]
-    dist.batch_isend_irecv([dist.P2POp(*step, 1 - rank) for step in steps]).pop().wait()
+    batch_isend_irecv([dist.P2POp(*step, 1 - rank) for step in steps]).pop().wait()
     assert received.item() == 1 - rank
     time.sleep(0.2 * rank)
     dist.recv(received, 0) if rank else dist.isend(received, 1)
@@ -131,7 +131,7 @@ def check_batch_norm_across_ranks():
 faulthandler.dump_traceback_later(180, exit=True)  # a hang shows where it is
 rank = int(os.environ["LOCAL_RANK"])
 torch.cuda.set_device(rank)
-dist.init_process_group("nccl")
+dist.init_process_group(sys.argv[1])
 checks = [each for name, each in list(globals().items()) if name.startswith("check_")]
 for check in checks:
     check()
