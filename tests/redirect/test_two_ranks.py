@@ -35,8 +35,8 @@ def test_shards_draw_apart_and_replicas_alike(project, kind):
     "kind", ["cpu", *(pytest.param(x, marks=SIMULATED) for x in ("sim", "cuda"))]
 )
 def test_collectives_give_nccls_results(project, kind):
-    assert printed(project, kind, "like_nccl.py", "nccl")[-2:] == ["10 passed"] * 2
+    assert printed(project, kind, "like_nccl.py", "nccl")[-2:] == ["11 passed"] * 2
 
 
 def test_the_devices_tensors_get_them_in_a_gloo_group_too_as_a_mesh_needs(project):
-    assert printed(project, "cpu", "like_nccl.py", "gloo")[-2:] == ["10 passed"] * 2
+    assert printed(project, "cpu", "like_nccl.py", "gloo")[-2:] == ["11 passed"] * 2

@@ -71,15 +71,19 @@ def _run_unless_gloo(operator: Any, keys: Any, /, *arguments: Any) -> Any:
 
 
 def _is_ours(group: Any, tensor: Tensor) -> bool:
-    """Return True if our kernels must give NCCL's result for a collective of this tensor.
+    """Return True if gloo serves this tensor, and its device has no kernels for NCCL's results."""
+    has_its_own = not tensor.is_cpu and target.backend.gloo_takes_its_tensors
+    return not has_its_own and _uses_gloo(group, tensor.device)
 
-    Host tensors are left alone where the program asked for gloo. Device tensors are not, since on
-    CUDA a mesh adds NCCL to such a group.
+
+def _is_left_to_gloo(name: str, group: Any, tensor: Tensor) -> bool:
+    """Return True for a barrier, or a transfer of host tensors where the program asked for gloo.
+
+    Not for a reduction, which gloo may get wrong, nor for a device tensor, since on CUDA a mesh
+    adds NCCL to such a group.
     """
     asked = target.group_backends.get(group) or target.group_backends.get(dist.group.WORLD or dist)
-    has_its_own = not tensor.is_cpu and target.backend.gloo_takes_its_tensors
-    is_gloos = asked == "gloo" and not is_cuda(tensor)
-    return not (has_its_own or is_gloos) and _uses_gloo(group, tensor.device)
+    return "barrier" in name or (asked == "gloo" and "reduce" not in name and not is_cuda(tensor))
 
 
 def _uses_gloo(group: Any, device: torch.device) -> bool:
@@ -108,7 +112,7 @@ def _run_collective(name: str, key: Any, keys: Any, /, *arguments: Any) -> Any:
             if _uses_gloo(group, first.device):
                 return _run_through_the_host(name, buffers, group, options)
             return usual(*arguments)
-        if "barrier" in name or not _is_ours(group, first):
+        if not _is_ours(group, first) or _is_left_to_gloo(name, group, first):
             return usual(*arguments)
         return _run_like_nccl(usual, name, buffers, group, options)
 

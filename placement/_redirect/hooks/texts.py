@@ -37,6 +37,9 @@ class _Converter:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._function, name)
 
+    def __repr__(self) -> str:
+        return repr(self._function)
+
     def __reduce__(self) -> Any:
         return itemgetter(0), ((self._function,),)
 

@@ -44,6 +44,12 @@ def check_functional_reductions():
         assert functional.reduce_scatter_tensor(mine, how, 0, dist.group.WORLD).item() == value
 
 
+def check_an_average_on_the_host():
+    if sys.argv[1] == "gloo":
+        dist.reduce_scatter_tensor(part := torch.zeros(1), torch.ones(2), ReduceOp.AVG)
+        assert part.item() == 1
+
+
 def check_scaled_and_boolean_sums():
     dist.all_reduce(x := cuda(40000.0).half(), ReduceOp.AVG)
     dist.all_reduce(y := cuda(1.0 + rank), dist._make_nccl_premul_sum(0.5))  # noqa: SLF001
