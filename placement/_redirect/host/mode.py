@@ -189,9 +189,12 @@ class _OurModeAlone(ExitStack):
 
 
 def call_without_mode(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """Call a function with our function mode off, and any others as they are."""
+    """Call a function with our function mode off, unless one above it may ask about sides.
+
+    The mode of a `with torch.device(...)` block does not.
+    """
     modes = _mode_stack()
-    if _MODE not in modes:
+    if [each for each in modes if type(each) is not DeviceContext][-1:] != [_MODE]:
         return function(*arguments, **options)
     _replace_mode_stack([mode for mode in modes if mode is not _MODE])
     try:
