@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 # Runs a collective on gloo and waits for it, given its name, buffers, group and options.
 Run = Callable[..., None]
 
+POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 # For these NCCL compares only element counts, where gloo would compare shapes.
 OF_FLAT_BUFFERS = (
     *("_allgather_base_", "allgather_into_tensor_coalesced_"),

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from placement._core.like_nccl import tensors_in
 from placement._simulator import deadlocks, native
 
 # Starts an all-gather of CPU tensors, given as (output, input), and returns gloo's Work.
@@ -84,7 +84,7 @@ def _describe_call(name: str, group: Any, given: dict[str, Any]) -> _Call:
     if name == "barrier":
         return _Call(name)
     values = [value for value in given.values() if isinstance(value, (Tensor, list))]
-    buffers = [leaves for each in values[:2] if (leaves := _tensors_in(each))]
+    buffers = [leaves for each in values[:2] if (leaves := tensors_in(each))]
     options = (
         [f"root {dist.get_global_rank(group, given['root_rank'])}"] if "root_rank" in given else []
     )
@@ -105,10 +105,6 @@ def _describe_call(name: str, group: Any, given: dict[str, Any]) -> _Call:
     # own tensor where only the root has that list.
     position = -1 if name.startswith(("gather", "reduce_scatter")) else 0
     return _Call(", ".join([f"{name} of {_describe_sizes(buffers[position])}", *options]))
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _describe_sizes(tensors: list[Tensor]) -> str:

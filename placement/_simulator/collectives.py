@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from placement._core import like_nccl
-from placement._core.like_nccl import tensors_in
+from placement._core.like_nccl import POINT_TO_POINT, tensors_in
 from placement._simulator import agreement, deadlocks, native
 from placement._simulator.operators import borrow, with_kernel_for
 
@@ -27,7 +27,6 @@ from placement._simulator.operators import borrow, with_kernel_for
 Check = Callable[[str, dist.ProcessGroup, Any, list[Any]], None]
 
 _SPARE_KEY = torch._C.DispatchKey.PrivateUse3
-_POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 
 # Held so that gloo's threads never free a Work's tensors. They would make a Python thread state for
 # that, and on Python 3.11 a loader's worker that is forked meanwhile hangs on that lock for ever.
@@ -70,7 +69,7 @@ def _run_collective(name: str, backend: Backend, keys: object, *arguments: Any) 
     given, tensors = dict(zip(names, arguments, strict=False)), tensors_in(arguments[:place])
     if is_the_backends := backend.is_its_group(group):
         backend.check(name, group, arguments[:place], options)
-        if name not in _POINT_TO_POINT and group.size() > 1:
+        if name not in POINT_TO_POINT and group.size() > 1:
             gather = partial(_gather_on_host, group)
             agreement.require_agreement(name, group, given, gather)
             backend.connect(name, group, arguments[:place], options)
@@ -83,12 +82,12 @@ def _run_collective(name: str, backend: Backend, keys: object, *arguments: Any) 
         stream = *_record_on_stream(name, group, given, arguments[:place]), not is_the_backends
     finally:
         # The other ranks are in this call already, and would hang if a race here kept it back.
-        if name not in _POINT_TO_POINT:
+        if name not in POINT_TO_POINT:
             _exchange(name, buffers, group, *options)
     if name == "recv_any_source_":
         agreement.note_a_receive_from_any(group)
         return _start_on_gloo(name, buffers, group, *options)
-    if name in _POINT_TO_POINT:
+    if name in POINT_TO_POINT:
         wait = agreement.require_a_match(name, group, tensors, *options) if is_the_backends else ""
         # A GPU's later writes are queued behind a send, so they must not reach it.
         buffers = _map_tensors(Tensor.clone, buffers) if name == "send" else buffers
@@ -122,7 +121,7 @@ def _record_on_stream(name: str, group: Any, given: Any, buffers: Any) -> tuple[
     read = tensors_in(buffers)
     device = next(each.device for each in read if not each.is_cpu)
     # Each pair of ranks has a stream for each direction. A blocking call uses the current one.
-    route = f"{name} {given.get('dst', given.get('src'))}" if name in _POINT_TO_POINT else ""
+    route = f"{name} {given.get('dst', given.get('src'))}" if name in POINT_TO_POINT else ""
     stream = -1 - zlib.crc32(f"{group.group_name} {route}".encode())
     if not given.get("async_op", True):
         stream = torch.accelerator.current_stream(device.index).stream_id
@@ -151,7 +150,7 @@ def _start_on_gloo(name: str, buffers: Any, group: dist.ProcessGroup, *options: 
     """
     result = _c10d_operator(name)._op_dk(_SPARE_KEY, *buffers, group.boxed(), *options)
     work = tree_leaves(result)[-1]
-    if name not in _POINT_TO_POINT:  # which gloo's threads do not hold
+    if name not in POINT_TO_POINT:  # which gloo's threads do not hold
         _latest_works.append(work)
     return work
 

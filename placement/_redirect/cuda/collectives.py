@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import _resolve_process_group
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from placement._core import like_nccl
-from placement._core.like_nccl import tensors_in
+from placement._core.like_nccl import POINT_TO_POINT, tensors_in
 from placement._redirect.cuda import scaled_sums, works
 from placement._redirect.devices import is_cuda
 from placement._redirect.report import notes
@@ -28,7 +28,6 @@ __tracebackhide__ = True
 
 _FUNCTIONAL = """all_reduce all_reduce_coalesced broadcast all_to_all_single all_gather_into_tensor
     all_gather_into_tensor_coalesced reduce_scatter_tensor reduce_scatter_tensor_coalesced"""
-_POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 _NO_TIMEOUT = -1
 
 
@@ -126,7 +125,7 @@ def _run_like_nccl(usual: Any, name: str, buffers: Any, group: Any, options: Any
         if "reduce" in name:
             views = like_nccl.before_reducing(scaling, name, views, group, options)
     work = _work_in(usual(*views, group.boxed(), *options))
-    if name in _POINT_TO_POINT:
+    if name in POINT_TO_POINT:
         works.note_a_transfer(work)
     elif like_nccl.is_float8(tensors_in(buffers)[0]):  # whose future would hold bytes
         work.wait()
@@ -189,7 +188,7 @@ def _run_through_the_host(name: str, buffers: Any, group: Any, options: Any) -> 
 
     if name == "send":
         return work.boxed()
-    if name in _POINT_TO_POINT:  # to wait now could be a deadlock
+    if name in POINT_TO_POINT:  # to wait now could be a deadlock
         return works.Receiving(work, copy_back).boxed()
     work.wait()
     copy_back()
